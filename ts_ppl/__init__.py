@@ -1,0 +1,1 @@
+"""Amortised estimators for NumPyro models."""
