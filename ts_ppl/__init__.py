@@ -1,1 +1,51 @@
-"""Amortised estimators for NumPyro models."""
+"""Amortised Two-Stage estimators, weighted-sample posteriors and Cramér-Rao bounds for NumPyro models."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ts_ppl import distributions, features, losses, matching, regressors, summaries
+    from ts_ppl.bounds import Bound, crlb
+    from ts_ppl.errors import DataError, FitError, ModelError, ReliabilityWarning
+    from ts_ppl.estimate import Estimate
+    from ts_ppl.inference import Posterior, mle, nuts, posterior, weighted
+    from ts_ppl.matching import Match, match
+    from ts_ppl.model.batch import Batch
+    from ts_ppl.model.problem import Problem, simulator
+    from ts_ppl.report import Assessment, Comparison, assess, compare
+    from ts_ppl.simulation import Simulations, simulate
+    from ts_ppl.two_stage import Estimator, train
+
+# Each name loads its module on first use, so that a program pays only for the libraries that it needs.
+_HOMES = {
+    "bounds": ("Bound", "crlb"),
+    "errors": ("DataError", "FitError", "ModelError", "ReliabilityWarning"),
+    "estimate": ("Estimate",),
+    "inference": ("Posterior", "mle", "nuts", "posterior", "weighted"),
+    "matching": ("Match", "match"),
+    "model.batch": ("Batch",),
+    "model.problem": ("Problem", "simulator"),
+    "report": ("Assessment", "Comparison", "assess", "compare"),
+    "simulation": ("Simulations", "simulate"),
+    "two_stage": ("Estimator", "train"),
+}
+
+__all__ = [
+    "Assessment", "Batch", "Bound", "Comparison", "DataError", "Estimate", "Estimator", "FitError", "Match",
+    "ModelError", "Posterior", "Problem", "ReliabilityWarning", "Simulations", "assess", "compare", "crlb",
+    "distributions", "features", "losses", "match", "matching", "mle", "nuts", "posterior", "regressors",
+    "simulate", "simulator", "summaries", "train", "weighted",
+]  # fmt: skip
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'ts_ppl' has no attribute {name!r}")
+    home = next((home for home, names in _HOMES.items() if name in names), None)
+    value = getattr(import_module(f"ts_ppl.{home}"), name) if home else import_module(f"ts_ppl.{name}")
+    globals()[name] = value
+    return value
+
+
+def __dir__() -> list[str]:
+    return __all__

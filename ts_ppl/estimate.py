@@ -1,0 +1,69 @@
+"""Point estimates with their intervals and statuses."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from html import escape
+
+import numpy as np
+import pandas as pd
+
+from ts_ppl.labels import table
+
+Intervals = dict[str, tuple[np.ndarray, np.ndarray]]
+
+
+def check_probability(prob: float) -> None:
+    if not 0 < prob < 1:
+        raise ValueError(
+            f"prob must lie strictly between 0 and 1, such as 0.9 for a 90% interval, not {prob!r}."
+        )
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Estimate:
+    """Estimates for one data set, or for many along a leading axis.
+
+    Attributes:
+        point: The estimate of each parameter, in the site's own shape.
+        sd: Its standard error.
+        status: ``"ok"``, ``"atypical"`` or ``"invalid"``; an array of these for many data sets.
+        reasons: Why a data set is not ``"ok"``, by its position (0 for a single one).
+        labels: The data sets' labels, or None for a single one.
+        method: What made the estimate.
+    """
+
+    point: dict[str, np.ndarray]
+    sd: dict[str, np.ndarray]
+    status: str | np.ndarray
+    method: str
+    limits: Callable[[float], Intervals]
+    labels: pd.Index | None = None
+    reasons: Mapping[int, str] = field(default_factory=dict)
+
+    def interval(self, prob: float = 0.9) -> Intervals:
+        """``(low, high)`` for each parameter, which holds the truth with probability ``prob``."""
+        check_probability(prob)
+        return self.limits(prob)
+
+    def to_pandas(self, prob: float = 0.9) -> pd.DataFrame:
+        """A row per parameter for one data set. For many, a row per data set and a column per parameter."""
+        intervals = self.interval(prob)
+        columns = {"estimate": self.point, "sd": self.sd}
+        columns |= {
+            end: {n: ends[i] for n, ends in intervals.items()} for i, end in enumerate(("low", "high"))
+        }
+        shapes = {name: np.shape(value)[self.labels is not None :] for name, value in self.point.items()}
+        frame = table(columns, shapes, self.labels)
+        frame.insert(frame.shape[1], "status", self.status, allow_duplicates=True)
+        return frame
+
+    def _heading(self) -> str:
+        count = "" if self.labels is None else f" for {len(self.labels):,} data sets"
+        reason = f" {self.reasons[0]}" if self.labels is None and self.reasons else ""
+        return f"{self.method} estimate{count}, with 90% intervals.{reason}"
+
+    def __repr__(self) -> str:
+        return f"{self._heading()}\n{self.to_pandas()!r}"
+
+    def _repr_html_(self) -> str:
+        return f"<p>{escape(self._heading())}</p>{self.to_pandas().to_html(max_rows=20)}"

@@ -1,0 +1,1 @@
+"""Reads a NumPyro model. This is the only package that uses NumPyro's handlers."""

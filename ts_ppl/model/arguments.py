@@ -1,0 +1,112 @@
+"""A model's arguments: converted to arrays, addressed by path, and swapped for others."""
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import numpy as np
+import pandas as pd
+
+
+def as_numbers(value: Any) -> np.ndarray | None:
+    """``value`` as a bool, int64 or float64 array with NaN for missing entries; None if it is not numeric."""
+    if isinstance(value, np.ma.MaskedArray):
+        value = value.astype(float).filled(np.nan)
+    if isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+        return None
+    try:
+        array = np.asarray(value)
+        if array.dtype == object and array.ndim and not any(isinstance(v, str | bytes) for v in array.flat):
+            array = np.where(pd.isna(array), np.nan, array).astype(float)
+    except (TypeError, ValueError):
+        return None
+    dtype = {"b": bool, "i": np.int64, "u": np.int64, "f": np.float64}.get(array.dtype.kind)
+    return None if dtype is None else array.astype(dtype, copy=False)
+
+
+def _walk(value: Any, path: str, visit: Callable[[str, Any], Any]) -> Any:
+    """Rebuild ``value`` with ``visit`` applied from the outside in; it returns its input to go deeper."""
+    if (new := visit(path, value)) is not value:
+        return new
+    if type(value) is dict:
+        return {key: _walk(item, f"{path}[{key!r}]", visit) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        items = [_walk(item, f"{path}[{i}]", visit) for i, item in enumerate(value)]
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    return value
+
+
+@dataclass(frozen=True, eq=False)
+class Arguments:
+    """Arguments by parameter name. A path such as ``data['y']`` names one array inside them."""
+
+    signature: inspect.Signature
+    named: dict[str, Any]
+
+    @classmethod
+    def bind(cls, model: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Arguments":
+        signature = inspect.signature(model)
+        bound = signature.bind(*args, **kwargs)
+        bound.apply_defaults()
+        named: dict[str, Any] = {}
+        for name, value in bound.arguments.items():
+            is_keywords = signature.parameters[name].kind is inspect.Parameter.VAR_KEYWORD
+            named |= value if is_keywords else {name: value}
+        return cls(signature, named)
+
+    def call(self, model: Callable[..., Any]) -> Any:
+        args: list[Any] = []
+        kwargs = dict(self.named)
+        parameters = self.signature.parameters.values()
+        has_rest = any(p.kind is p.VAR_POSITIONAL for p in parameters)
+        for p in parameters:
+            if p.kind is p.VAR_POSITIONAL:
+                args += kwargs.pop(p.name)
+            elif p.kind is p.POSITIONAL_ONLY or (has_rest and p.kind is p.POSITIONAL_OR_KEYWORD):
+                args.append(kwargs.pop(p.name))
+        return model(*args, **kwargs)
+
+    def map(self, visit: Callable[[str, Any], Any]) -> "Arguments":
+        return replace(self, named={name: _walk(value, name, visit) for name, value in self.named.items()})
+
+    def with_values(self, values: Mapping[str, Any]) -> "Arguments":
+        """The same arguments with the entries at the given paths replaced."""
+        return self.map(lambda path, value: values.get(path, value))
+
+    def find(self, *types: type) -> dict[str, Any]:
+        """Every entry of one of ``types``, by path."""
+        found: dict[str, Any] = {}
+        self.map(lambda path, value: found.setdefault(path, value) if isinstance(value, types) else value)
+        return found
+
+    def readings(self) -> Iterator["Arguments"]:
+        """Ways to hand the arguments to the model, to try in turn.
+
+        Arrays come first, so that a list, a Series and an array give one result. The others serve models
+        that call pandas methods, or that treat a table as a matrix or as a mapping of columns.
+        """
+        yield self.map(_arrays(lambda table: table.copy()))
+        yield self.map(_arrays(lambda table: table.copy(), only=(np.ndarray, jax.Array)))
+        if self.find(pd.DataFrame):
+            yield self.map(_arrays(lambda table: {key: _own(column) for key, column in table.items()}))
+            yield self.map(_arrays(_own))
+
+
+def _own(value: Any) -> Any:
+    """A private copy as an array, so that later changes by the caller cannot reach a bound problem."""
+    array = as_numbers(value)
+    return value if array is None else array.copy()
+
+
+def _arrays(table: Callable[[pd.DataFrame], Any], only: tuple[type, ...] = (object,)) -> Callable[..., Any]:
+    def visit(_: str, value: Any) -> Any:
+        if isinstance(value, pd.DataFrame):
+            return table(value)
+        is_list = isinstance(value, list | range) and not any(hasattr(v, "shape") and v.shape for v in value)
+        is_array = hasattr(value, "__array__") and not isinstance(value, type | np.integer | np.bool_)
+        wanted = (is_list or is_array or isinstance(value, float)) and isinstance(value, only)
+        return _own(value) if wanted else value
+
+    return visit

@@ -1,0 +1,165 @@
+"""How the model's arguments become its observations, found by tracing it again with other values."""
+
+import warnings
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+import pandas as pd
+
+from ts_ppl.model.problem import Problem, observe
+from ts_ppl.model.program import Program
+from ts_ppl.model.sites import read_sites
+
+_SCAN_FORM = """
+    def step(previous, observed):
+        current = numpyro.sample("y", dist.Normal(phi * previous, sigma), obs=observed)
+        return current, current
+    numpyro.contrib.control_flow.scan(step, 0.0, y)
+"""
+
+
+def _with(problem: Problem, path: str, value: Any) -> tuple[Program, dict[str, np.ndarray]]:
+    """The program and inputs with one argument replaced by another of its shape."""
+    if path in problem.inputs:
+        return problem.program, problem.inputs | {path: value}
+    arguments = problem.program.arguments.with_values({path: value})
+    return replace(problem.program, arguments=arguments), problem.inputs
+
+
+def plain_argument(problem: Problem, site: str) -> str | None:
+    """The path of the argument that ``site`` observes unchanged; "" if it can observe none; else None."""
+    program, shape = problem.program, problem.sites[site].shape
+    rng = np.random.default_rng(0)
+    # Wild values, so that clipping, rounding, sorting or abs() cannot pass for the identity.
+    probe = np.asarray(rng.normal(size=shape) * 10 ** rng.uniform(-3, 9, shape))
+    probes = [probe, -probe]
+    if problem.sites[site].discrete:
+        probes = [np.asarray(np.ceil(np.abs(probe)), int)]
+    if problem.sites[site].observed:
+        found = program.arguments.find(np.ndarray, pd.Series, list, tuple, int)
+        paths = [path for path, value in found.items() if _same(value, problem.observed.get(site))]
+    else:
+        paths = list(program.arguments.find(type(None)))
+    observable = problem.sites[site].observed
+    for path in paths:
+        try:
+            seen = [_seen(problem, path, value, site) for value in probes]
+        except Exception:
+            observable = True
+            continue
+        if all(_same(a, b) for a, b in zip(seen, probes, strict=True)):
+            return path
+        observable |= seen[0] is not None
+    return None if observable else ""
+
+
+def _same(a: Any, b: Any) -> bool:
+    try:
+        return b is not None and np.array_equal(np.ravel(a), np.ravel(b), equal_nan=True)
+    except (TypeError, ValueError):
+        return False
+
+
+def _seen(problem: Problem, path: str, value: np.ndarray, site: str) -> np.ndarray | None:
+    with warnings.catch_warnings(action="ignore"), jax.enable_x64(True):
+        program, inputs = _with(problem, path, value)
+        if not problem.sites[site].observed:
+            sites = read_sites(lambda: program.arguments.call(program.model), [site])
+            program = replace(program, sites=sites)
+        found = observe(program, inputs).get(site)
+    return None if found is None else found.value
+
+
+def _nudged(values: np.ndarray, rows: int) -> np.ndarray:
+    """Other values of the same kind in the last ``rows`` rows. Earlier ones may be initial conditions."""
+    result = np.array(values, ndmin=1)
+    tail = result[-rows:]
+    if values.dtype.kind == "f" and (tail != np.round(tail))[np.isfinite(tail)].any():
+        tail *= 1 - np.random.default_rng(0).uniform(0.001, 0.01, tail.shape)
+    elif values.dtype.kind == "b" or np.isin(tail[np.isfinite(tail)], (0, 1)).all():
+        tail[...] = np.where(np.isfinite(tail), tail == 0, tail)
+    else:
+        tail[...] = np.where(tail > 1, tail - 1, tail + 1)
+    return result.reshape(values.shape)
+
+
+def _variants(value: Any, rows: int, by_column: bool) -> Iterator[Any]:
+    if isinstance(value, pd.DataFrame):
+        for column in value.select_dtypes(["number", "bool"]):
+            table = value.copy()
+            table[column] = _nudged(value[column].to_numpy(), rows)
+            yield table
+    elif isinstance(value, pd.Series):
+        if value.dtype.kind in "bif":
+            yield pd.Series(_nudged(value.to_numpy(), rows), value.index, name=value.name)
+    elif not by_column:
+        yield _nudged(value, rows)
+    elif value.ndim == 2:
+        for j in range(min(value.shape[1], 64)):
+            yield np.where(np.arange(value.shape[1]) == j, _nudged(value, rows), value)
+
+
+def _effects(problem: Problem, path: str, value: Any) -> tuple[set[str], bool]:
+    """The sites whose observations change with the argument, and whether the simulator changes too."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            program, inputs = _with(problem, path, value)
+            seen = observe(program, inputs)
+            sites = {name for name, old in problem.observed.items() if not _same(seen[name].value, old)}
+            return sites, bool(sites) and program.laws(inputs).digest() != problem.fingerprint
+    except Exception:  # the model rejects the nudged values, so it reads them
+        return set(problem.observed), True
+
+
+def reads_observations(problem: Problem) -> str | None:
+    """A message if a prior or a sampling distribution is computed from the supplied data."""
+    observed = problem.observed
+    if not observed:
+        return None
+    steps = sum(not values.ndim for values in observed.values())
+    rows = max(steps, *(len(values) if values.ndim else 1 for values in observed.values()))
+    clean: set[str] = set()
+    tainted: dict[str, tuple[str, Any]] = {}
+    for path, value in problem.program.arguments.find(np.ndarray, pd.Series, pd.DataFrame).items():
+        for by_column in (False, True) if isinstance(value, np.ndarray) else (False,):
+            found = [(v, *_effects(problem, path, v)) for v in _variants(value, rows, by_column)]
+            for variant, sites, changes_law in found:
+                clean |= set() if changes_law else sites
+                tainted |= dict.fromkeys(sites - tainted.keys(), (path, variant)) if changes_law else {}
+            if not any(changes_law for *_, changes_law in found):
+                break
+    # An offset may enter both the observation and its law; what matters is that the data proper do not.
+    for site, (path, variant) in tainted.items():
+        if site not in clean:
+            return _message(problem, site, f"argument {path}", _constants(*_with(problem, path, variant)))
+    # Data from a closure cannot be nudged, but they show among the constants of the sites' laws.
+    for site in observed.keys() - clean:
+        distinct = np.unique(observed[site])
+        if not problem.sites[site].discrete and len(distinct) > 4:
+            for constants in _constants(problem.program, problem.inputs).values():
+                if any(np.isin(distinct, constant).mean() > 0.5 for constant in constants):
+                    return _message(problem, site, "the supplied data", {})
+    return None
+
+
+def _constants(program: Program, inputs: dict[str, np.ndarray]) -> dict[str, list[np.ndarray]]:
+    flow = program.laws(inputs)
+    return {name: flow.constants((name, "law")) for name in program.sites}
+
+
+def _message(problem: Problem, site: str, source: str, nudged: dict[str, list[np.ndarray]]) -> str:
+    """Blames the site's own law if its constants moved, and a prior otherwise."""
+    before = _constants(problem.program, problem.inputs)[site]
+    if nudged and all(_same(a, b) for a, b in zip(before, nudged[site], strict=False)):
+        names = ", ".join(repr(latent.name) for latent in problem.program.latents)
+        return (
+            f"A prior or scale (among sites {names}) is computed from {source}, which site {site!r} observes. "
+            "One estimator cannot then serve other data sets. Use fixed numbers"
+        )
+    return (
+        f"The distribution of site {site!r} reads {source}, not the values just drawn, so simulations would "
+        f"not follow the model. Write a recursion with scan:\n{_SCAN_FORM}\nKeep the data out of the priors"
+    )
