@@ -9,6 +9,7 @@ import jax
 import numpy as np
 import pandas as pd
 
+from ts_ppl.model.dependence import Dependence
 from ts_ppl.model.problem import Problem, observe
 from ts_ppl.model.program import Program
 from ts_ppl.model.sites import read_sites
@@ -109,7 +110,9 @@ def _effects(problem: Problem, path: str, value: Any) -> tuple[set[str], bool]:
             program, inputs = _with(problem, path, value)
             seen = observe(program, inputs)
             sites = {name for name, old in problem.observed.items() if not _same(seen[name].value, old)}
-            return sites, bool(sites) and program.laws(inputs).digest() != problem.fingerprint
+            return sites, bool(sites) and program.laws(inputs).digest(
+                *program.law_labels
+            ) != problem.fingerprint
     except Exception:  # the model rejects the nudged values, so it reads them
         return set(problem.observed), True
 
@@ -134,29 +137,37 @@ def reads_observations(problem: Problem) -> str | None:
     # An offset may enter both the observation and its law; what matters is that the data proper do not.
     for site, (path, variant) in tainted.items():
         if site not in clean:
-            return _message(problem, site, f"argument {path}", _constants(*_with(problem, path, variant)))
+            program, inputs = _with(problem, path, variant)
+            return _message(problem, site, f"argument {path}", program.laws(inputs))
     # Data from a closure cannot be nudged, but they show among the constants of the sites' laws.
     for site in observed.keys() - clean:
         distinct = np.unique(observed[site])
         if not problem.sites[site].discrete and len(distinct) > 4:
-            for constants in _constants(problem.program, problem.inputs).values():
-                if any(np.isin(distinct, constant).mean() > 0.5 for constant in constants):
-                    return _message(problem, site, "the supplied data", {})
+            constants = problem.laws.constants(*problem.program.law_labels)
+            if any(np.isin(distinct, constant).mean() > 0.5 for constant in constants):
+                return _message(problem, site, "the supplied data", None)
     return None
 
 
-def _constants(program: Program, inputs: dict[str, np.ndarray]) -> dict[str, list[np.ndarray]]:
-    flow = program.laws(inputs)
-    return {name: flow.constants((name, "law")) for name in program.sites}
+def reads_data(problem: Problem, name: str) -> bool:
+    """Is the deterministic site ``name`` computed from an argument that holds the observations?"""
+    before = problem.laws.digest((name, "law"))
+    for path, value in problem.program.arguments.find(np.ndarray, pd.Series, pd.DataFrame).items():
+        for variant in _variants(value, len(value) if value.ndim else 1, by_column=False):
+            sites, changes_law = _effects(problem, path, variant)
+            if sites and not changes_law:
+                program, inputs = _with(problem, path, variant)
+                if program.laws(inputs).digest((name, "law")) != before:
+                    return True
+    return False
 
 
-def _message(problem: Problem, site: str, source: str, nudged: dict[str, list[np.ndarray]]) -> str:
-    """Blames the site's own law if its constants moved, and a prior otherwise."""
-    before = _constants(problem.program, problem.inputs)[site]
-    if nudged and all(_same(a, b) for a, b in zip(before, nudged[site], strict=False)):
+def _message(problem: Problem, site: str, source: str, nudged: Dependence | None) -> str:
+    """Blames the site's own law if it moved with the data, and a prior otherwise."""
+    if nudged and nudged.digest((site, "law")) == problem.laws.digest((site, "law")):
         names = ", ".join(repr(latent.name) for latent in problem.program.latents)
         return (
-            f"A prior or scale (among sites {names}) is computed from {source}, which site {site!r} observes. "
+            f"A prior (among sites {names}) is computed from {source}, which site {site!r} observes. "
             "One estimator cannot then serve other data sets. Use fixed numbers"
         )
     return (

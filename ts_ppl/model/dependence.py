@@ -17,12 +17,12 @@ class Dependence:
     def __init__(self, function: Callable[[dict[Any, Any]], Mapping[Any, Any]], inputs: Mapping[Any, Any]):
         self._inputs = list(inputs)
         self._outputs: list[Hashable] = []
-        self._structure = ""
+        self._trees: dict[Hashable, Any] = {}
 
         def flat(*arrays: Any) -> list[Any]:
             trees = function(dict(zip(self._inputs, arrays, strict=True)))
             pairs = [(label, leaf) for label, tree in trees.items() for leaf in jax.tree.leaves(tree)]
-            self._structure = _static_parts(jax.tree.structure(list(trees.items())))
+            self._trees = dict(trees)
             self._outputs = [label for label, _ in pairs]
             return [leaf for _, leaf in pairs]
 
@@ -44,10 +44,11 @@ class Dependence:
         live = [value for value, is_live in zip(self._traced.consts, used, strict=True) if is_live]
         return [_host(value) for value in (*live, *_embedded(jaxpr))]
 
-    def digest(self) -> str:
-        """A hash of the computation and its constants. What no output needs does not count."""
-        labels = tuple(self._outputs)
-        text = re.sub(r"0x[0-9a-f]+", "", str(self._live(labels)[0])) + self._structure
+    def digest(self, *labels: Hashable) -> str:
+        """A hash of how the labelled outputs (by default, all) are computed, constants included."""
+        labels = labels or tuple(self._trees)
+        structure = _static_parts(jax.tree.structure([(label, self._trees.get(label)) for label in labels]))
+        text = re.sub(r"0x[0-9a-f]+", "", str(self._live(labels)[0])) + structure
         digest = hashlib.sha256(text.encode())
         for constant in self.constants(*labels):
             digest.update(np.ascontiguousarray(constant).data)

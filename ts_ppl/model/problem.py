@@ -11,6 +11,7 @@ import numpy as np
 from ts_ppl.domain import Domain
 from ts_ppl.errors import DataError, ModelError
 from ts_ppl.model.arguments import Arguments
+from ts_ppl.model.dependence import Dependence
 from ts_ppl.model.program import Observation, Program, site_log_prob
 from ts_ppl.model.roles import choose_data, choose_targets
 from ts_ppl.model.sites import Site, read_sites
@@ -105,9 +106,13 @@ class Problem:
         return {name: found.value for name, found in self.observations.items() if found.value is not None}
 
     @functools.cached_property
+    def laws(self) -> Dependence:
+        return self.program.laws(self.inputs)
+
+    @functools.cached_property
     def fingerprint(self) -> str:
-        """Equal for two problems that differ in their observations alone."""
-        return self.program.laws(self.inputs).digest()
+        """Equal for two problems that differ in their observations and masks alone."""
+        return self.laws.digest(*self.program.law_labels)
 
     def domain(self, name: str, found: Observation | None = None) -> Domain:
         """The values that a site can take, whatever the other sites' values are."""

@@ -76,6 +76,11 @@ class Program:
         """
         return Dependence(lambda v: conditionals(self.trace(inputs, v)), placeholders(self.sites.values()))
 
+    @property
+    def law_labels(self) -> list[tuple[str, str]]:
+        """The outputs of ``laws`` that make up the joint distribution."""
+        return [(site.name, "law") for site in self.of_kind("latent", "data", "factor")]
+
     def of_kind(self, *kinds: str) -> list[Site]:
         return [site for site in self.sites.values() if site.kind in kinds]
 
