@@ -1,0 +1,41 @@
+"""What the benchmark scripts share: options, timing, tables and the reference data."""
+
+import argparse
+import time
+from pathlib import Path
+
+import numpy as np
+
+DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
+
+
+def options(description, sections=()):
+    """``--quick``, and the sections to run (all by default)."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--quick", action="store_true", help="small sizes, only to check that it runs")
+    parser.add_argument("sections", nargs="*", default=list(sections), help=f"any of {', '.join(sections)}")
+    return parser.parse_args()
+
+
+def timed(function, *args, **kwargs):
+    """The result and the wall time in seconds."""
+    start = time.perf_counter()
+    result = function(*args, **kwargs)
+    return result, time.perf_counter() - start
+
+
+def best_time(function, repeats=5):
+    return min(timed(function)[1] for _ in range(repeats))
+
+
+def geometric_mean(values):
+    return float(np.exp(np.mean(np.log(values))))
+
+
+def print_table(title, rows):
+    """Print a list of dicts as a Markdown table."""
+    columns = list(dict.fromkeys(key for row in rows for key in row))
+    print(f"\n### {title}\n\n| {' | '.join(columns)} |\n|{'---|' * len(columns)}")
+    for row in rows:
+        cells = (f"{v:.4g}" if isinstance(v := row.get(key, ""), float) else str(v) for key in columns)
+        print(f"| {' | '.join(cells)} |", flush=True)
