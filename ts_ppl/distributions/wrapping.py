@@ -1,0 +1,36 @@
+"""What the distributions that wrap another one share."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+from numpyro.distributions.util import promote_shapes
+
+from ts_ppl.errors import ModelError
+
+
+def require_scalar(wrapper: str, base: Any) -> None:
+    if not isinstance(base, dist.Distribution):
+        raise ModelError(f"{wrapper} wraps a NumPyro distribution, such as dist.Normal(0, 1), not {base!r}.")
+    if base.event_shape:
+        raise ModelError(
+            f"{wrapper} needs a distribution of single numbers, but this one has event shape "
+            f"{base.event_shape}. Apply .to_event() to the {wrapper} distribution instead."
+        )
+
+
+def aligned(base: dist.Distribution, *settings: Any) -> tuple[Any, ...]:
+    """The batch shape, then ``base`` and the settings as arrays of one rank, which a scan can stack."""
+    arrays = [s if s is None or isinstance(s, jax.Array) else np.asarray(s, float) for s in settings]
+    shape = np.broadcast_shapes(base.batch_shape, *(a.shape for a in arrays if a is not None))
+    if len(shape) > len(base.batch_shape):
+        base = jax.tree.map(lambda leaf: promote_shapes(leaf, shape=shape)[0], base)
+    return shape, base, *(a if a is None else a[(None,) * (len(shape) - a.ndim)] for a in arrays)
+
+
+def harmless(base: dist.Distribution, value: jax.Array) -> jax.Array:
+    """``value`` inside the support of ``base``, and elsewhere a point at which gradients are finite."""
+    support = jax.lax.stop_gradient(base).support or dist.constraints.real
+    return jnp.where(support(value), value, support.feasible_like(value))
