@@ -21,7 +21,7 @@ def _ratio(function: Any, series: list[Any], x: Any) -> jax.Array:
     """``function(x) / x``, smooth through zero."""
     small = jnp.abs(x) < _SERIES_BELOW
     near, far = jnp.where(small, x, 0.0), jnp.where(small, _SERIES_BELOW, x)
-    total = 0.0
+    total: Any = 0.0
     for coefficient in reversed(series):
         total = total * near + float(coefficient)
     return jnp.where(small, total, function(far) / far)

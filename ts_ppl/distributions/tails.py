@@ -31,7 +31,8 @@ def log_tails(distribution: dist.Distribution, value: Any) -> Tails:
     """The two log probabilities, for any value. Gradients are zero, never NaN, outside the support."""
     low, high, _, discrete = Range.of(distribution)
     value = jnp.floor(value).astype(float) if discrete else jnp.asarray(value, float)
-    below, above, inner = value == -jnp.inf, value == jnp.inf, 0.0
+    below, above = value == -jnp.inf, value == jnp.inf
+    inner: Any = 0.0
     if low is not None:
         below, inner = value < low if discrete else value <= low, low + (0.0 if discrete else 1.0)
     if high is not None:

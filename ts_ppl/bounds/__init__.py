@@ -1,0 +1,5 @@
+"""Expected Fisher information and the Cramér-Rao lower bound."""
+
+from ts_ppl.bounds.bound import Bound, crlb
+
+__all__ = ["Bound", "crlb"]

@@ -1,0 +1,142 @@
+"""Averages rounds of the Fisher information until the bound is precise, and checks that it is a bound."""
+
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from ts_ppl.bounds.information import Round, one_round
+from ts_ppl.bounds.point import Values
+from ts_ppl.bounds.regularity import INSTEAD, parameters
+from ts_ppl.errors import ModelError
+from ts_ppl.labels import Shapes, entry_names
+from ts_ppl.model.problem import Problem
+from ts_ppl.seeds import key_words
+
+_FIRST_ROUNDS, _MAX_ROUNDS = 8, 4096
+_MAX_STORED = 2**25  # entries of information matrices, over all rounds
+
+
+class Average(NamedTuple):
+    fisher: np.ndarray  # in the coordinates of ``jacobian``
+    jacobian: dict[str, np.ndarray]
+    covariance: np.ndarray  # of the targets' entries
+    error: np.ndarray  # the standard error of its diagonal
+
+
+def bounded_targets(problem: Problem) -> Shapes:
+    """The targets that are smooth functions of the parameters alone."""
+    names = {site.name for site in parameters(problem.program)}
+    sites = [problem.sites[name] for name in problem.targets]
+    return {s.name: s.shape for s in sites if ({s.name} if s.kind == "latent" else s.parents) <= names}
+
+
+def _require_possible(rounds: list[Round]) -> None:
+    found = rounds[0]
+    for name, valid in found.valid.items():
+        if not valid:
+            raise ModelError(
+                f"The point in at= is impossible for site {name!r}: it breaks a constraint, such as a "
+                "positive scale or a simplex that sums to one. Choose a point inside the parameter space."
+            )
+    for name, sums in found.checks.items():
+        lost = np.mean([other.checks[name].lost for other in rounds])
+        if not found.regular[name]:
+            raise ModelError(
+                f"Site {name!r} has infinite information at this point: its support depends on a parameter, "
+                f"and its density vanishes too slowly there (GEV: concentration <= -0.5). {INSTEAD}"
+            )
+        if not (lost <= 1e-4 * sums.count and np.isfinite(sums.fisher).all()):
+            raise ModelError(
+                f"The log-likelihood of site {name!r} has no finite gradient at this point. "
+                "Choose a point inside the parameter space, away from its edge."
+            )
+
+
+def _require_zero_scores(rounds: list[Round]) -> None:
+    """Catches what no trace shows: a custom distribution with a moving support, or with a wrong sampler."""
+    for name, first in rounds[0].checks.items():
+        scores = np.array([found.checks[name].score for found in rounds])
+        spread = np.sqrt(first.count * np.mean([found.checks[name].fisher for found in rounds], axis=0))
+        if (np.abs(scores.mean(0)) > 0.05 * spread + 10 * scores.std(0) / np.sqrt(len(rounds))).any():
+            raise ModelError(
+                f"The score of site {name!r} does not have mean zero, so the Cramér-Rao bound does not hold. "
+                "Either its support depends on a parameter, or its sample and log_prob disagree. "
+                f"{INSTEAD}"
+            )
+
+
+def _inverse(fisher: np.ndarray, found: Round, targets: Shapes) -> np.ndarray:
+    """The inverse information, on the directions that the data inform. The targets must lie among them."""
+    scale = np.sqrt(np.diagonal(fisher))
+    scale = np.where(scale > 0, scale, 1.0)
+    eigenvalues, vectors = np.linalg.eigh(fisher / np.outer(scale, scale))
+    informed = eigenvalues > 1e-13 * max(eigenvalues[-1], 1) * len(fisher) ** 0.5
+    if not informed.all():
+        slopes = np.concatenate([found.jacobian[name] for name in targets]) / scale
+        blind = np.linalg.norm(slopes @ vectors[:, ~informed], axis=1) > 1e-6 * np.linalg.norm(slopes, axis=1)
+        if blind.any():
+            names = np.array(entry_names(targets))[blind].tolist()
+            listed = ", ".join(map(repr, names[:8])) + (f" and {len(names) - 8} more" if names[8:] else "")
+            raise ModelError(
+                f"The Fisher information is singular at this point: the data do not identify {listed}. "
+                "Fix or remove redundant parameters, integrate out any random effects, or name identified "
+                "quantities with @ts.simulator(targets=[...])."
+            )
+    root = vectors[:, informed] / np.sqrt(eigenvalues[informed]) / scale[:, None]
+    return root @ root.T
+
+
+def _combine(rounds: list[Round], targets: Shapes) -> Average:
+    _require_possible(rounds)
+    first, each = rounds[0], np.array([found.fisher for found in rounds])
+    slopes = np.concatenate([first.jacobian[name] for name in targets])
+    influence = slopes @ _inverse(each.mean(0), first, targets)
+    linearised = ((influence @ each) * influence).sum(-1)
+    error = linearised.std(0) / np.sqrt(max(len(each) - 1, 1))
+    return Average(each.mean(0), first.jacobian, influence @ slopes.T, error)
+
+
+def _covers_the_support(rounds: list[Round], tolerance: float) -> bool:
+    """Rounds that all miss a narrow peak agree with each other, but their weights fall short."""
+    return all(
+        abs(np.mean([found.checks[name].weight for found in rounds]) - sums.count)
+        <= 2 * tolerance * sums.count
+        for name, sums in rounds[0].checks.items()
+    )
+
+
+def average(
+    problem: Problem, inputs: Any, point: Values, rng: np.random.Generator, tolerance: float | None
+) -> Average:
+    """The bound at ``point`` to a relative standard error of ``tolerance``; for None, from one round."""
+    names, targets = [site.name for site in parameters(problem.program)], bounded_targets(problem)
+    if missing := [name for name in names if name not in point]:
+        raise ModelError(
+            f"at= has no value for the latent sites {missing}. Give a value for each parameter. If they are "
+            "random effects, the bound needs the marginal likelihood: integrate them out in the model."
+        )
+    if not targets:
+        raise ModelError(f"No target among {list(problem.targets)} is a function of the parameters alone.")
+    point = {name: np.asarray(point[name], float) for name in names}
+
+    def draw(count: int) -> list[Round]:
+        with jax.enable_x64(True):
+            found = [
+                one_round(problem.program, tuple(targets), inputs, point, words)
+                for words in key_words(rng, count)
+            ]
+        return jax.tree.map(np.asarray, found)
+
+    rounds = draw(1)
+    if tolerance is None or not any(sums.inexact for sums in rounds[0].checks.values()):
+        return _combine(rounds, targets)
+    rounds += draw(_FIRST_ROUNDS - 1)
+    limit = min(_MAX_ROUNDS, _MAX_STORED // rounds[0].fisher.size)
+    while True:
+        result = _combine(rounds, targets)
+        _require_zero_scores(rounds)
+        precise = (result.error <= tolerance * np.diagonal(result.covariance)).all()
+        if len(rounds) >= limit or (precise and _covers_the_support(rounds, tolerance)):
+            return result
+        rounds += draw(min(len(rounds), limit - len(rounds)))

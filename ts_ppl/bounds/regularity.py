@@ -1,0 +1,104 @@
+"""Which latent sites are the parameters of the bound, and which models have no bound."""
+
+from weakref import WeakKeyDictionary
+
+from ts_ppl.errors import ModelError
+from ts_ppl.model.data_arguments import reads_observations
+from ts_ppl.model.obstacles import likelihood_obstacle
+from ts_ppl.model.problem import Problem
+from ts_ppl.model.program import Program
+from ts_ppl.model.roles import local_sites
+from ts_ppl.model.sites import Site
+
+INSTEAD = "ts.assess measures an estimator's error without a bound."
+_MAX_ENTRIES = 2_000
+_MAX_SCORES = 250_000_000  # observations times parameters; the scores are held at once, in 2 GB
+
+_checked: WeakKeyDictionary[Problem, str | None] = WeakKeyDictionary()
+
+
+def parameters(program: Program) -> list[Site]:
+    """The latent sites, without predictions: draws that depend on other sites and reach no data."""
+    reaching = set().union(*(site.parents for site in program.of_kind("data", "factor")))
+    for site in reversed(program.latents):
+        if site.name in reaching:
+            reaching |= site.parents
+    return [site for site in program.latents if site.name in reaching or not site.parents]
+
+
+def _site_obstacle(site: Site) -> str | None:
+    if site.kind == "factor":
+        return "is a numpyro.factor, so there is no distribution of data to average over. Write it as one."
+    if site.derived_observation:
+        return "observes a function of latent sites, not data. Move that function into its distribution."
+    if site.scaled or site.moving_mask:
+        what = "is under handlers.scale" if site.scaled else "has a mask that depends on other sites"
+        return f"{what}, so its likelihood is not the density of its draws. Remove that."
+    if any(site.moving_bounds):
+        return (
+            "has a support that depends on a parameter. The Cramér-Rao bound does not hold there, and "
+            f"estimators can beat it. {INSTEAD}"
+        )
+    if site.family and site.family.__name__.endswith("CensoredDistribution"):
+        return (
+            f"uses {site.family.__name__}, whose flags do not say how censoring arises, and the expected "
+            "information depends on that. Use ts.distributions.Censored, or the standard errors of ts.mle."
+        )
+    return None
+
+
+def _random_effect(problem: Problem) -> Site | None:
+    """A latent site that the likelihood of the other parameters would have to integrate out."""
+    program = problem.program
+    sites = parameters(program)
+    names = {site.name for site in sites}
+    read = set().union(*(site.parents for site in program.of_kind("data")))
+    size = sum(site.size for site in program.of_kind("data"))
+    # With ten observations each and a fixed prior, group means count as parameters.
+    local = {site.name for site in local_sites(program) if not site.joint and 10 * site.size > size} & names
+    reported = set(problem.targets).union(
+        *(site.parents for site in program.of_kind("deterministic") if site.name in problem.targets)
+    )
+    for site in sites:
+        has_hyperparameter = bool((site.parents & names) - read - {site.name})
+        per_row = site.scanned or (site.name in local and local != names)
+        per_group = any(site.dims) and site.name not in reported
+        if has_hyperparameter or per_row or per_group:
+            return site
+    return None
+
+
+def _obstacle(problem: Problem) -> str | None:
+    program = problem.program
+    for site in program.of_kind("data", "factor"):
+        if reason := _site_obstacle(site):
+            return f"Site {site.name!r} {reason}"
+    if effect := _random_effect(problem):
+        return (
+            f"Site {effect.name!r} is a random effect or a local latent. The Cramér-Rao bound needs the "
+            "marginal likelihood, as a bound that held it fixed would answer another question. Integrate it "
+            f"out in the model (with a mixture or a multivariate normal, say). {INSTEAD}"
+        )
+    entries = sum(site.size for site in parameters(program))
+    scores = entries * sum(site.size for site in program.of_kind("data") if site.masked or not site.shared)
+    if entries > _MAX_ENTRIES or scores > _MAX_SCORES:
+        return (
+            f"The bound is limited to {_MAX_ENTRIES:,} parameters and {_MAX_SCORES:,} scores (parameters "
+            f"times unlike observations); here there are {entries:,} and {scores:,}. Use a smaller design."
+        )
+    if reason := likelihood_obstacle(problem, gradient=True, observed=False):
+        return reason
+    # Priors play no part in the bound, so they may be computed from the data.
+    if (reason := reads_observations(problem)) and not reason.startswith("A prior"):
+        return f"The expected information is an average over simulated data. {reason}."
+    return None
+
+
+def require_regular(problem: Problem) -> None:
+    """Raise a ModelError if the model has no Cramér-Rao bound at any point."""
+    if not isinstance(problem, Problem):
+        raise TypeError(f"Expected a Problem from model.bind(...), not {type(problem).__name__}.")
+    if problem not in _checked:
+        _checked[problem] = _obstacle(problem)
+    if reason := _checked[problem]:
+        raise ModelError(reason)

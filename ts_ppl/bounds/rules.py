@@ -1,0 +1,83 @@
+"""Rules for an expectation under one distribution: values at which to evaluate, and their weights.
+
+Each rule is exact, or unbiased for a uniformly random ``shift`` or ``key``. The spread between repeats
+then gives the Monte Carlo error.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+
+from ts_ppl.distributions.quantiles import has_quantile, quantile
+
+_GOLDEN = (5**0.5 - 1) / 2
+_ENUMERABLE = (dist.BernoulliProbs, dist.BernoulliLogits, dist.CategoricalProbs, dist.CategoricalLogits)
+
+
+class Rule(NamedTuple):
+    values: Any  # (nodes, *rows, *event)
+    weights: Any  # broadcasts against (nodes, *rows)
+    exact: bool = False
+
+
+def _column(values: Any, rows: tuple[int, ...]) -> Any:
+    return values.reshape((-1,) + (1,) * len(rows))
+
+
+def _stretched(count: int, rows: tuple[int, ...], shift: Any, reach: float) -> tuple[jax.Array, jax.Array]:
+    """A shifted grid on the real line that widens outwards to ``sinh(reach)``, and its spacing."""
+    # Each row has its own shift, so that the errors of similar rows cancel.
+    shifts = (shift + _GOLDEN * jnp.arange(int(np.prod(rows))).reshape(rows)) % 1
+    grid = reach * (2 * (_column(np.arange(count), rows) + shifts) / count - 1)
+    return jnp.sinh(grid), 2 * reach / count * jnp.cosh(grid)
+
+
+def _through_quantiles(law: dist.Distribution, rows: tuple[int, ...], count: int, shift: Any) -> Rule:
+    """Strata of probability that narrow into both tails, where scores are large, down to 1e-15."""
+    grid, spacing = _stretched(count, rows, shift, reach=3.14)
+    levels = jax.nn.sigmoid(3 * grid)
+    return Rule(quantile(law, levels), 3 * spacing * levels * jax.nn.sigmoid(-3 * grid))
+
+
+def _over_counts(law: dist.Distribution, rows: tuple[int, ...], count: int, shift: Any) -> Rule:
+    """The sum over counts, as an integral over log(count + 1) around the mean."""
+    grid, spacing = _stretched(count, rows, shift, reach=4.0)
+    centre = law.mean + 1
+    width = jnp.minimum(jnp.sqrt(law.variance + 1) / centre, 1)
+    position = centre * jnp.exp(width * grid)
+    values = jnp.round(jnp.minimum(position, 2.0**53)).astype(int) - 1
+    mass = jnp.where(law.support(values), jnp.exp(law.log_prob(values)), 0.0)
+    return Rule(values, mass * position * width * spacing)
+
+
+def _has_moments(law: dist.Distribution) -> bool:
+    try:
+        jax.eval_shape(lambda: (law.mean, law.variance))
+    except NotImplementedError:
+        return False
+    return True
+
+
+def choose_rule(law: dist.Distribution, rows: tuple[int, ...], count: int, shift: Any, key: Any) -> Rule:
+    """The most precise rule for ``law``, whose batch shape is ``rows``, with about ``count`` nodes."""
+    if type(law) is dist.Normal:  # three Gauss-Hermite nodes are exact for products of its scores
+        nodes = _column(np.array([-(3**0.5), 0, 3**0.5]), rows)
+        return Rule(law.loc + law.scale * nodes, _column(np.array([1, 4, 1]) / 6, rows), exact=True)
+    if isinstance(law, _ENUMERABLE):
+        outcomes = 2 if law.support is dist.constraints.boolean else jnp.shape(law.probs)[-1]
+        values = jnp.broadcast_to(_column(np.arange(outcomes), rows), (outcomes, *rows))
+        return Rule(values, jnp.exp(law.log_prob(values)), exact=True)
+    if not law.event_shape:
+        support = law.support
+        counts_up = support is not None and support.is_discrete and not isinstance(law, dist.DiscreteUniform)
+        if counts_up and type(law).__module__.startswith("numpyro.") and _has_moments(law):
+            return _over_counts(law, rows, count, shift)
+        if has_quantile(law):
+            return _through_quantiles(law, rows, count, shift)
+    count = max(count, 16)
+    return Rule(
+        law.sample(jax.random.wrap_key_data(key), (count,)).reshape(count, *rows, *law.event_shape), 1 / count
+    )
