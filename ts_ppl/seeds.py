@@ -19,3 +19,8 @@ def generator(seed: Seed, *stream: int) -> np.random.Generator:
 def key_words(rng: np.random.Generator, *shape: int) -> np.ndarray:
     """Raw JAX keys of shape ``(*shape, 2)``, made on the host so that nothing is compiled for them."""
     return rng.integers(0, 2**32, size=(*shape, 2), dtype=np.uint32)
+
+
+def entropy(seed: Seed, *stream: int) -> int:
+    """One large random integer, from which numbered draws take their own streams."""
+    return int(generator(seed, *stream).integers(2**62))

@@ -102,11 +102,13 @@ def run(
     free: Collection[str] = (),
     draw: Collection[str] = (),
     key: Any = None,
+    laws: Mapping[str, dist.Distribution] | None = None,
 ) -> Trace:
     """Trace ``call()`` with ``values`` at its sample sites.
 
     Values of the sites in ``free`` are unconstrained, and are mapped into the support. Sites in ``draw``
-    are drawn afresh, observed or not. Any other site without a value gets a placeholder.
+    are drawn afresh, observed or not, from ``laws`` if it names them. Any other site without a value gets a
+    placeholder.
     """
 
     def finish(site: Message) -> None:
@@ -114,7 +116,10 @@ def run(
             return
         fn, name = site["fn"], site["name"]
         if name in draw:
-            site["value"] = fn.sample(numpyro.prng_key())
+            law = (laws or {}).get(name, fn)
+            site["value"] = law.expand(fn.shape()[: len(fn.shape()) - law.event_dim]).sample(
+                numpyro.prng_key()
+            )
         elif name in free:
             site["value"] = biject_to(fn.support or dist.constraints.real)(site["value"])
         elif site["value"] is None:
