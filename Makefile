@@ -1,0 +1,30 @@
+# Each target makes its own virtual environment. Choose the interpreter with `make test PYTHON=python3.13`.
+PYTHON ?= python3
+VERSION := $(shell "$(PYTHON)" -c 'import sys; print("%d.%d" % sys.version_info[:2])')
+EXAMPLES := .venv-examples-$(VERSION)
+DEV := .venv-dev-$(VERSION)
+
+.PHONY: demo test lint clean
+
+demo: $(EXAMPLES)/installed
+	$(EXAMPLES)/bin/python examples/demo.py
+
+test: $(DEV)/installed
+	$(DEV)/bin/python -m pytest --numprocesses 2 --dist loadfile $(PYTEST_ARGS)
+
+lint: $(DEV)/installed
+	$(DEV)/bin/ruff check .
+	$(DEV)/bin/ruff format --check .
+	$(DEV)/bin/mypy
+	$(DEV)/bin/lint-imports
+
+clean:
+	rm -rf .venv-examples-* .venv-dev-* dist out
+
+.PRECIOUS: .venv-%-$(VERSION)/installed
+.venv-%-$(VERSION)/installed: pyproject.toml
+	@"$(PYTHON)" -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
+		{ echo "ts_ppl needs Python 3.11 or newer. Name one with: make $(MAKECMDGOALS) PYTHON=python3.11"; exit 1; }
+	"$(PYTHON)" -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check --editable ".[$*]"
+	@touch $@
