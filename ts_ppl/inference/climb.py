@@ -1,0 +1,146 @@
+"""Maximises a target from many starts at once.
+
+Each start carries a frame: a matrix whose columns are one local standard deviation long. Derivatives are
+differences taken in that frame, so the search does not depend on the parameters' units, and for a few
+parameters it needs no compiled code but the density itself.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ts_ppl.inference.target import Target
+
+
+@dataclass(eq=False)
+class Climbers:
+    """Searches side by side. Indexing takes a copy of some, and assignment puts them back."""
+
+    members: np.ndarray  # (P,) the data set of each
+    points: np.ndarray  # (P, dimension)
+    heights: np.ndarray  # (P,)
+    frames: np.ndarray  # (P, dimension, dimension); frame @ frame.T is the local covariance
+    converged: np.ndarray  # (P,) is it at a smooth, strict maximum?
+
+    def __len__(self) -> int:
+        return len(self.members)
+
+    def __getitem__(self, index: Any) -> "Climbers":
+        return Climbers(*(array[index] for array in vars(self).values()))
+
+    def __setitem__(self, index: Any, other: "Climbers") -> None:
+        for name, array in vars(self).items():
+            array[index] = getattr(other, name)
+
+    @classmethod
+    def join(cls, parts: list["Climbers"]) -> "Climbers":
+        return cls(*map(np.concatenate, zip(*(vars(part).values() for part in parts), strict=True)))
+
+
+def derivatives(target: Target, at: Climbers, step: float) -> tuple[np.ndarray, np.ndarray]:
+    """The gradient (P, d) and the negative Hessian (P, d, d) along the frames' columns."""
+    d = target.dimension
+    axes = np.eye(d)
+    with np.errstate(all="ignore"):
+        if target.uses_gradient:
+            offsets = np.concatenate([np.zeros((1, d)), axes]) * step
+            slopes = target.gradient(at.members, at.points[:, None] + offsets @ at.frames.mT) @ at.frames
+            curvature = (slopes[:, :1] - slopes[:, 1:]) / step
+            return slopes[:, 0], (curvature + curvature.mT) / 2
+        i, j = np.triu_indices(d, 1)
+        offsets = np.concatenate([axes, axes[i] + axes[j]]) * step
+        around = at.points[:, None] + np.concatenate([offsets, -offsets]) @ at.frames.mT
+        ahead, behind = np.split(target(at.members, around) - at.heights[:, None], 2, axis=1)
+        bend = -(ahead + behind) / step**2
+        curvature = np.zeros((len(at), d, d))
+        curvature[:, range(d), range(d)] = bend[:, :d]
+        curvature[:, i, j] = curvature[:, j, i] = (bend[:, d:] - bend[:, i] - bend[:, j]) / 2
+        return (ahead - behind)[:, :d] / (2 * step), curvature
+
+
+def _coarseness(heights: np.ndarray) -> np.ndarray:
+    """The unit of height. Far from the mode the density is so low that differences of 1 drown in rounding."""
+    return np.maximum(np.abs(heights) * 1e-7, 1.0)
+
+
+@np.errstate(all="ignore")
+def newton(
+    target: Target, start: Climbers, *, step: float = 0.05, tolerance: float = 1e-2, iterations: int = 150
+) -> Climbers:
+    """Climb until each start is within ``sqrt(tolerance)`` standard deviations of a maximum, or stalls."""
+    result = start[np.arange(len(start))]
+    result.converged[:] = False
+    stride, stalls = np.ones(len(start)), np.zeros(len(start), int)
+    active = np.flatnonzero(np.isfinite(start.heights))
+    for _ in range(iterations):
+        if not active.size:
+            break
+        now, rows = result[active], np.arange(len(active))
+        unit = _coarseness(now.heights)
+        slope, curvature = derivatives(target, now, step)
+        slope, curvature = slope / unit[:, None], curvature / unit[:, None, None]
+        smooth = np.isfinite(slope).all(1) & (np.abs(curvature) < 1e200).all((1, 2))
+        # Beside an impossible region, stay and look closer.
+        slope[~smooth], curvature[~smooth] = 0.0, 1e3 * np.eye(target.dimension)
+        bends, axes = np.linalg.eigh(curvature)
+        firm = np.maximum(np.abs(bends), np.maximum(1e-3, 1e-13 * np.abs(bends).max(1, keepdims=True)))
+        slope, directions = (slope[:, None] @ axes)[:, 0], now.frames @ axes
+        move = (directions @ (slope / firm)[..., None])[..., 0]
+        now.frames = directions / np.sqrt(np.minimum(firm, 1e6))[:, None]
+
+        lengths = np.stack([np.ones(len(now)), *(stride[active] * f for f in (3, 1 / 2, 1 / 8))], 1)
+        trials = now.points[:, None] + lengths[..., None] * move[:, None]
+        heights = target(now.members, trials)
+        best = heights.argmax(1)
+        gain = heights[rows, best] - now.heights
+        better = gain > 0
+        now.points[better], now.heights[better] = trials[rows, best][better], heights[rows, best][better]
+        stride[active] = np.where(better, lengths[rows, best], stride[active] / np.where(smooth, 30, 1))
+
+        settled = ((bends > 0.5) & (bends < 2)).all(1)
+        now.converged = settled & ((slope**2 / firm).sum(1) * unit < np.maximum(tolerance, 1e-7 * unit))
+        stalls[active] = np.where(gain > tolerance / 10, 0, stalls[active] + 1)
+        result[active] = now
+        active = active[~now.converged & (stalls[active] < 8) & (np.abs(now.frames) < 1e100).all((1, 2))]
+    result.frames /= np.sqrt(np.where(result.converged, _coarseness(result.heights), 1.0))[:, None, None]
+    return result
+
+
+@np.errstate(all="ignore")
+def evolve(target: Target, start: Climbers, rng: np.random.Generator, *, tolerance: float) -> Climbers:
+    """Climb by ranks alone, which copes with kinks and with cliffs, where the support ends.
+
+    The frames follow the better quarter of a cloud of points. A search ends when that quarter's heights
+    lie within ``tolerance`` and it has stopped rising.
+    """
+    d = target.dimension
+    count = 16 * min(d + 2, 16)
+    result = start[np.arange(len(start))]
+    centres, calm = result.points.copy(), np.zeros(len(start), int)
+    active = np.flatnonzero(np.isfinite(start.heights))
+    for _ in range(300):
+        if not active.size:
+            break
+        now, rows = result[active], np.arange(len(active))[:, None]
+        noise = rng.normal(size=(count, d))
+        cloud = centres[active, None] + noise @ now.frames.mT
+        heights = target(now.members, cloud)
+        order = np.argsort(-heights, axis=1)[:, : count // 4]
+        top = heights[rows, order]
+        possible = np.isfinite(top)
+        weights = possible * np.log((count // 4 + 0.5) / np.arange(1, count // 4 + 1))
+        weights /= np.maximum(weights.sum(1, keepdims=True), 1e-300)
+        gain = top[:, 0] - now.heights
+        better = gain > 0
+        now.points[better], now.heights[better] = cloud[rows, order][better, 0], top[better, 0]
+        mean = (weights[..., None] * cloud[rows, order]).sum(1)
+        centres[active] = np.where(possible[:, :1], mean, now.points)
+        # Scatter about the old centre, so that the cloud stretches along a slope and does not stop short.
+        scatter = (weights[..., None] * noise[order]).mT @ noise[order]
+        now.frames = now.frames @ np.linalg.cholesky(0.7 * scatter + 0.3 * np.eye(d))
+        quiet = (top[:, 0] - top[:, -1] < tolerance) & (np.abs(gain) < tolerance)
+        calm[active] = np.where(quiet, calm[active] + 1, 0)
+        result[active] = now
+        active = active[(calm[active] < 4) & (np.abs(now.frames) < 1e100).all((1, 2))]
+    return result

@@ -1,0 +1,163 @@
+"""What the likelihood looks like around its maximum: standard errors, and why they may not hold."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ts_ppl.inference.climb import Climbers, derivatives
+from ts_ppl.inference.target import Target, target_shapes
+from ts_ppl.labels import entry_names, flatten
+
+_PROBE = 0.01  # of a standard error, for the slopes of the reported values
+
+
+@dataclass(frozen=True, eq=False)
+class Peak:
+    """One data set's maximum. ``sd`` is inf where the likelihood is flat, and NaN at the end of the support."""
+
+    target: Target
+    member: int
+    point: np.ndarray  # (dimension,), unconstrained
+    frame: np.ndarray  # (dimension, dimension), a root of the inverse information
+    values: np.ndarray  # (entries,)
+    slopes: np.ndarray  # (dimension, entries), of the values along the frame's columns
+    sd: np.ndarray
+    reason: str
+
+    def direction(self, entry: int) -> np.ndarray:
+        """The step of one standard error that changes the entry most."""
+        return self.frame @ self.slopes[:, entry] / (self.sd[entry] if self.sd[entry] > 0 else np.inf)
+
+    def limits(self, ends: np.ndarray, z: float) -> np.ndarray:
+        """The interval (2, entries) from the values ``z`` standard errors to either side."""
+        plain = self.values + np.array([[-z], [z]]) * self.sd
+        # A derived quantity that turns back within the interval gets the plain, symmetric one.
+        usable = np.isfinite(self.sd) & (ends[0] <= self.values) & (self.values <= ends[1])
+        return ends if usable.all() else np.clip(np.where(usable, ends, plain), *_bounds(self.target))
+
+
+def _bounds(target: Target) -> list[np.ndarray]:
+    shapes = target_shapes(target.problem)
+    domains = {name: target.problem.domain(name) for name in shapes}
+    return [
+        flatten({name: np.broadcast_to(getattr(domains[name], end), shapes[name]) for name in shapes}, shapes)
+        for end in ("low", "high")
+    ]
+
+
+def _fall(target: Target, at: Climbers, step: float) -> np.ndarray:
+    """How far the log-likelihood falls to either side along each column of the frames: (P, 2, dimension)."""
+    offsets = step * np.concatenate([at.frames.mT, -at.frames.mT], 1)
+    return (at.heights[:, None] - target(at.members, at.points[:, None] + offsets)).reshape(len(at), 2, -1)
+
+
+def _reframed(target: Target, at: Climbers, step: float, rounds: int, least: float) -> np.ndarray:
+    """Fits the frames to the curvature over ``step``. Returns the last eigenvalues; those below ``least`` are left alone."""
+    for _ in range(rounds):
+        curvature = derivatives(target, at, step)[1]
+        curvature[~np.isfinite(curvature).all((1, 2))] = 4 * np.eye(target.dimension)
+        bends, axes = np.linalg.eigh(curvature)
+        at.frames = at.frames @ axes / np.sqrt(np.where(bends > least, bends, 1.0))[:, None]
+    return bends
+
+
+@np.errstate(all="ignore")
+def examine(target: Target, best: Climbers, scales: np.ndarray, others: Climbers) -> list[Peak]:
+    """A Peak for each of ``best``. ``others`` holds all the maxima that were found.
+
+    ``scales`` are the posterior's frames: the yardstick for flatness where the likelihood has none of its own.
+    """
+    count, dimension = best.points.shape
+    flat, cliff, rising = np.zeros((count, dimension), bool), np.zeros(count, bool), np.zeros(count, bool)
+    # A curved ridge, or a plateau beside a bound, bends over a long step but not over a short one.
+    smooth = np.flatnonzero(best.converged)
+    if smooth.size:
+        finer = best[smooth]
+        bends = _reframed(target, finer, 0.003, 1, 0.5)
+        best.converged[smooth] = ((bends > 0.5) & (bends < 2)).all(1)
+    if (rough := np.flatnonzero(~best.converged)).size:
+        best.frames[rough] = scales[rough]
+        own = best[rough]
+        cliff[rough] = np.isinf(_fall(target, own, 1e-3)).any((1, 2))
+        flat[rough] = _reframed(target, own, 0.003, 1, 1e-3) <= 1e-3
+        # A kink has no curvature of its own, so measure it over a whole standard error.
+        kinked = ~flat[rough].any(1) & ~cliff[rough]
+        if kinked.any():
+            wide = best[rough[kinked]]
+            _reframed(target, wide, 1.0, 4, 1e-3)
+            own[kinked] = wide
+        rising[rough] = (_fall(target, own, 0.1) < -1e-3).any((1, 2))
+        best[rough] = own
+
+    offsets = _PROBE * np.concatenate([np.zeros((count, 1, dimension)), best.frames.mT, -best.frames.mT], 1)
+    around = target.with_values(best.members, best.points[:, None] + offsets)[1]
+    values, slopes = around[:, 0], (around[:, 1 : dimension + 1] - around[:, dimension + 1 :]) / (2 * _PROBE)
+    sd = np.sqrt((slopes**2).sum(1))
+    rivals = _rivals(target, best, others, values, sd)
+
+    peaks = []
+    for i in range(count):
+        reason = ""
+        if cliff[i] or rising[i] or flat[i].any() or rivals[i].any():
+            reason = _diagnose(target, values[i], slopes[i], sd[i], flat[i], cliff[i], rising[i], rivals[i])
+        own_arrays = best.points[i], best.frames[i], values[i], slopes[i], sd[i]
+        peaks.append(Peak(target, best.members[i], *own_arrays, reason))
+    return peaks
+
+
+def _rivals(
+    target: Target, best: Climbers, others: Climbers, values: np.ndarray, sd: np.ndarray
+) -> np.ndarray:
+    """The entries (P, entries) that have another value at a maximum of the same height."""
+    rivals = np.zeros(values.shape, bool)
+    if len(others) > len(best):
+        owner = np.searchsorted(best.members, others.members)
+        elsewhere = target.with_values(others.members, others.points[:, None])[1][:, 0]
+        tied = others.heights > best.heights[owner] - 1e-4
+        np.logical_or.at(rivals, owner, tied[:, None] & (np.abs(elsewhere - values[owner]) > sd[owner]))
+    return rivals
+
+
+def _diagnose(
+    target: Target,
+    values: np.ndarray,
+    slopes: np.ndarray,
+    sd: np.ndarray,
+    flat: np.ndarray,
+    cliff: bool,
+    rising: bool,
+    rivals: np.ndarray,
+) -> str:
+    """Why the fit is atypical. It also marks in ``sd`` the standard errors that do not exist."""
+
+    def named(which: np.ndarray) -> str:
+        names = [repr(name) for name in np.array(entry_names(target_shapes(target.problem)))[which].tolist()]
+        return (
+            ", ".join(names[:5]) + (f" and {len(names) - 5} more" if names[5:] else "") or "a nuisance site"
+        )
+
+    if cliff:
+        sd[:] = np.nan
+        return (
+            "The maximum is on the boundary where the data leave the support, so standard errors do not apply. "
+            "Use ts.posterior for intervals."
+        )
+    if rising:
+        sd[:] = np.nan
+        return "The search did not converge: the likelihood may have no maximum. Use ts.posterior."
+    if not flat.any():
+        return f"The likelihood has several equal maxima, which differ in {named(rivals)}. Use ts.posterior."
+    loose = (slopes[flat] ** 2).sum(0) > 1e-4 * sd**2
+    low, high = _bounds(target)
+    span = np.where(np.isfinite(high - low), high - low, 1.0)
+    pressed = (np.minimum(values - low, high - values) < 1e-5 * span) & (loose | (sd == 0))
+    sd[loose], sd[pressed] = np.inf, np.nan
+    if pressed.any():
+        return (
+            f"The maximum is on the boundary of the prior's support for {named(pressed)}, so no standard error "
+            "applies there. Widen the prior if it is too narrow, or use ts.posterior."
+        )
+    return (
+        f"The information matrix is singular: the likelihood is flat in {named(loose)}, so the estimate is not "
+        "identified or is infinite. Fix or remove a parameter, or use ts.posterior."
+    )

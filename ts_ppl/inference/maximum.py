@@ -1,0 +1,120 @@
+"""Maximum likelihood, with standard errors from the observed information."""
+
+import functools
+import warnings
+from statistics import NormalDist
+
+import numpy as np
+
+from ts_ppl.errors import ModelError, ReliabilityWarning
+from ts_ppl.estimate import Estimate, Intervals
+from ts_ppl.inference.climb import Climbers, evolve, newton
+from ts_ppl.inference.driver import check_dimension, describe_doubts, solve_each
+from ts_ppl.inference.information import Peak, examine
+from ts_ppl.inference.modes import find_modes
+from ts_ppl.inference.target import Target, target_shapes
+from ts_ppl.labels import unflatten
+from ts_ppl.model.batch import Batch, Group
+from ts_ppl.model.problem import Problem
+from ts_ppl.model.roles import local_sites
+from ts_ppl.seeds import Seed, generator
+
+_MOST_PARAMETERS = 500
+_MOST_STARTS = 8
+
+
+def mle(problem: Problem | Batch, *, seed: Seed = 0) -> Estimate:
+    """The maximum-likelihood estimate, from several starts, with standard errors and Wald intervals.
+
+    The priors give the starts and the region searched, and have no other effect. The status is
+    ``"atypical"``, with a reason, if the maximum is on a boundary, is not unique, or was not reached.
+    """
+    rng = generator(seed)
+    solve = functools.partial(_solve, rng=rng)
+    bound, labels, peaks, invalid = solve_each(problem, "MLE", solve, gradient=True, draws=256, most=1024)
+    shapes, count = target_shapes(bound), 1 if labels is None else len(labels)
+    entries = sum(bound.sites[name].size for name in shapes)
+
+    def by_site(found: dict[int, np.ndarray]) -> dict[str, np.ndarray]:
+        flat = np.full((count, entries), np.nan)
+        for row, values in found.items():
+            flat[row] = values
+        return unflatten(flat[0] if labels is None else flat, shapes)
+
+    @functools.lru_cache(maxsize=2)
+    def limits(prob: float) -> Intervals:
+        ends = _wald(peaks, NormalDist().inv_cdf((1 + prob) / 2))
+        low, high = (by_site({row: both[i] for row, both in ends.items()}) for i in (0, 1))
+        return {name: (low[name], high[name]) for name in shapes}
+
+    doubts = {row: peak.reason for row, peak in peaks.items() if peak.reason}
+    if doubts:
+        warnings.warn(describe_doubts(doubts, labels, "atypical"), ReliabilityWarning, stacklevel=2)
+    status = ["invalid" if row in invalid else "atypical" if row in doubts else "ok" for row in range(count)]
+    return Estimate(
+        point=by_site({row: peak.values for row, peak in peaks.items()}),
+        sd=by_site({row: peak.sd for row, peak in peaks.items()}),
+        status=status[0] if labels is None else np.array(status),
+        method="MLE",
+        limits=limits,
+        labels=labels,
+        reasons=invalid | doubts,
+    )
+
+
+def _refuse_random_effects(problem: Problem) -> None:
+    """Maximising over random effects, rather than integrating them out, does not give the MLE."""
+    program = problem.program
+    read = set().union(*(site.parents for site in program.of_kind("data", "factor")))
+    names = {site.name for site in program.latents}
+    local = names & {site.name for site in local_sites(program)}
+    for site in program.latents:
+        if (site.parents & names) - read or (site.name in local and names - local):
+            raise ModelError(
+                f"Site {site.name!r} is a random effect, which the likelihood would have to integrate out. "
+                "Marginalise it in the model, or use ts.posterior."
+            )
+
+
+def _solve(group: Group, members: np.ndarray, rng: np.random.Generator) -> list[Peak | None]:
+    _refuse_random_effects(group.problem)
+    check_dimension(group.problem, _MOST_PARAMETERS, "ts.mle")
+    # From the posterior's modes: in unconstrained space the likelihood alone has plateaus near every bound.
+    modes = find_modes(Target(group), members, rng, negligible=np.inf)
+    target, starts = (
+        Target(group, prior=False),
+        Climbers.join([found.peaks[:_MOST_STARTS] for found in modes]),
+    )
+    if not len(starts):
+        return [None] * len(members)
+    starts.heights = target(starts.members, starts.points[:, None])[:, 0]
+    ends = newton(target, starts, tolerance=1e-4)
+    smooth = np.flatnonzero(ends.converged)
+    ends[smooth] = newton(target, ends[smooth], step=0.01, tolerance=1e-7)
+    if (rough := ~ends.converged).any() and target.dimension <= 20:
+        restart = ends[rough]
+        restart.frames = starts.frames[rough]
+        ends[rough] = evolve(target, restart, rng, tolerance=1e-8)
+
+    order = np.lexsort((-ends.heights, ends.members))
+    best = order[np.diff(ends.members[order], prepend=-1) > 0]
+    peaks = {peak.member: peak for peak in examine(target, ends[best], starts.frames[best], ends)}
+    return [peaks.get(member) for member in members.tolist()]
+
+
+def _wald(peaks: dict[int, Peak], z: float) -> dict[int, np.ndarray]:
+    """Limits (2, entries) by position. They are symmetric in unconstrained space, so inside the support."""
+    by_target: dict[Target, list[int]] = {}
+    for row, peak in peaks.items():
+        by_target.setdefault(peak.target, []).append(row)
+    limits = {}
+    for target, rows in by_target.items():
+        own = [peaks[row] for row in rows]
+        members, points = np.array([p.member for p in own]), np.stack([p.point for p in own])
+        ends = np.empty((len(own), 2, len(own[0].values)))
+        for entry in range(ends.shape[-1]):
+            reach = z * np.stack([p.direction(entry) for p in own])
+            around = np.stack([points - reach, points + reach], 1)
+            ends[..., entry] = target.with_values(members, around)[1][..., entry]
+        limits |= {row: peak.limits(both, z) for row, peak, both in zip(rows, own, ends, strict=True)}
+    return limits

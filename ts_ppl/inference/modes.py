@@ -1,0 +1,135 @@
+"""Finds the modes of each data set's posterior, and searches harder wherever there is more than one."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ts_ppl.inference.climb import Climbers, evolve, newton
+from ts_ppl.inference.starts import candidates, spread_out
+from ts_ppl.inference.target import Target
+
+# Prior draws and starts in each round. A data set goes on while a round changes what is known of it.
+_ROUNDS = ((64, 6), (1024, 24), (4096, 48), (8192, 96))
+_NEGLIGIBLE = 14.0  # in log mass: about one in a million
+_MOST_MODES = 64
+
+
+@dataclass(frozen=True, eq=False)
+class Modes:
+    """One data set's distinct maxima, the heaviest first. There are none if the data are impossible."""
+
+    peaks: Climbers
+    log_masses: np.ndarray  # by Laplace's approximation, relative to the first
+    fallback: Climbers  # the best starts, with the prior's spread as their frames
+    complete: bool = True  # false if the last round still found modes that matter
+
+    @property
+    def possible(self) -> bool:
+        return bool(np.isfinite(self.fallback.heights).any())
+
+    @property
+    def substantial(self) -> int:
+        return int((self.log_masses > -np.log(1000)).sum())
+
+
+def _distinct(ends: Climbers) -> tuple[Climbers, np.ndarray]:
+    """One climber for each maximum, with its relative log mass, the heaviest first."""
+    volumes = np.linalg.slogdet(ends.frames)[1]
+    left = np.flatnonzero(np.isfinite(ends.heights + volumes))
+    left = left[np.lexsort((-ends.heights[left], ~ends.converged[left]))]
+    kept = []
+    while left.size:
+        first, left = left[0], left[1:]
+        kept.append(first)
+        with np.errstate(all="ignore"):
+            gaps = np.linalg.solve(ends.frames[first], (ends.points[left] - ends.points[first]).T)
+            left = left[(gaps**2).sum(0) > (1 if ends.converged[first] else 25)]
+    masses = ends.heights[kept] + volumes[kept]
+    order = np.argsort(-masses)
+    return ends[np.array(kept, int)[order]], masses[order] - masses.max(initial=-np.inf)
+
+
+def _round(
+    target: Target,
+    members: np.ndarray,
+    draws: int,
+    count: int,
+    guess: np.ndarray | None,
+    rng: np.random.Generator,
+) -> tuple[list[Climbers], list[Climbers]]:
+    """For each member, its starts and the maxima that they reach."""
+    points, heights, spread = candidates(target, members, draws, rng)
+    rows, chosen = np.arange(len(members))[:, None], spread_out(points, heights, count)
+    points, heights = points[rows, chosen], heights[rows, chosen]
+    if guess is not None:  # in place of the second-best prior draw
+        height = target(members, guess[:, None])[:, 0]
+        usable = np.isfinite(height)
+        points[usable, 1], heights[usable, 1] = guess[usable], height[usable]
+    frames = np.repeat(spread[:, None] * np.eye(target.dimension), count, axis=0)
+    flat = (np.repeat(members, count), points.reshape(-1, target.dimension), heights.ravel())
+    starts = Climbers(*flat, frames, np.zeros(len(frames), bool))
+    ends = newton(target, starts)
+
+    # Newton's method stalls on kinks and cliffs. Follow up the stalled climbs that could still matter.
+    heights, converged = ends.heights.reshape(-1, count), ends.converged.reshape(-1, count)
+    bar = np.where(converged, heights, -np.inf).max(1, keepdims=True) - _NEGLIGIBLE
+    stalled = ~converged & (heights > bar)
+    if (rough := np.flatnonzero(stalled)).size and target.dimension <= 20:
+        restart = ends[rough]
+        restart.frames = starts.frames[rough] / 100
+        ends[rough] = evolve(target, restart, rng, tolerance=1.0)
+    kept = converged | stalled
+    return (
+        [starts[i * count : (i + 1) * count] for i in range(len(members))],
+        [ends[i * count + np.flatnonzero(kept[i])] for i in range(len(members))],
+    )
+
+
+def without_search(target: Target, members: np.ndarray, rng: np.random.Generator) -> list[Modes]:
+    """Starts alone, for a model too large to climb. Their frames are vectors, which stand for diagonals."""
+    points, heights, spread = candidates(target, members, 16, rng)
+    starts = [
+        Climbers(np.full(16, member), points[i], heights[i], np.tile(spread[i], (16, 1)), np.zeros(16, bool))
+        for i, member in enumerate(members)
+    ]
+    return [Modes(own[:0], np.zeros(0), own) for own in starts]
+
+
+def find_modes(
+    target: Target,
+    members: np.ndarray,
+    rng: np.random.Generator,
+    guess: np.ndarray | None = None,
+    negligible: float = _NEGLIGIBLE,
+) -> list[Modes]:
+    """The modes of each member. ``guess`` (P, dimension) is one more place to start from."""
+    found: dict[int, Modes] = {}
+    pending = np.arange(len(members))
+    # A climb costs the cube of the dimension, so large models get fewer.
+    rounds = _ROUNDS if target.dimension <= 12 else _ROUNDS[:2] if target.dimension <= 60 else ((64, 3),)
+    for number, (draws, count) in enumerate(rounds):
+        unsure = []
+        share = max(2**22 // (draws * target.dimension), 1)
+        for part in np.split(pending, range(share, len(pending), share)):
+            first_guess = None if number or guess is None else guess[part]
+            for i, starts, ends in zip(
+                part, *_round(target, members[part], draws, count, first_guess, rng), strict=True
+            ):
+                before = found.get(i)
+                peaks, masses = _distinct(Climbers.join([before.peaks, ends]) if before else ends)
+                if before is None:
+                    again = peaks.converged.sum() > 1
+                else:
+                    old, new = before.peaks[: before.substantial], peaks[masses > -np.log(1000)]
+                    again = new.converged.sum() > old.converged.sum() or (
+                        new.converged[0] and new.heights.max() > old.heights.max() + 1
+                    )
+                kept = np.flatnonzero(masses > -negligible)[:_MOST_MODES]
+                crowded = len(masses) > _MOST_MODES and masses[_MOST_MODES] > -np.log(1000)
+                complete = not (crowded or (again and number == len(_ROUNDS) - 1))
+                found[i] = Modes(peaks[kept], masses[kept], before.fallback if before else starts, complete)
+                unsure += [i] if again else []
+        if not unsure:
+            break
+        pending = np.array(unsure)
+    return [found[i] for i in range(len(members))]

@@ -1,0 +1,189 @@
+"""The Posterior that the likelihood methods return."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from html import escape
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from ts_ppl import losses
+from ts_ppl.estimate import Intervals, check_probability
+from ts_ppl.inference.sample import Sample
+from ts_ppl.inference.target import target_shapes
+from ts_ppl.labels import table, unflatten
+from ts_ppl.model.problem import Problem
+from ts_ppl.seeds import Seed, generator
+
+if TYPE_CHECKING:
+    import xarray as xr
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Posterior:
+    """The posterior of a problem's targets, as weighted draws.
+
+    Estimates are dicts of arrays in each site's own shape. For a batch everything gains a leading axis, in
+    the order of ``labels``, and a data set that could not be used has NaN results.
+    """
+
+    problem: Problem
+    labels: pd.Index | None
+    samples: dict[int, Sample]  # by position in the batch
+    invalid: dict[int, str]
+
+    def _each(self, read: Callable[[Sample], Any], missing: Any) -> Any:
+        if self.labels is None:
+            return read(self.samples[0])
+        return np.array(
+            [read(self.samples[i]) if i in self.samples else missing for i in range(len(self.labels))]
+        )
+
+    def _by_site(self, read: Callable[[Sample], np.ndarray], *leading: int) -> dict[str, np.ndarray]:
+        entries = sum(self.problem.sites[name].size for name in self.problem.targets)
+        return unflatten(self._each(read, np.full((*leading, entries), np.nan)), target_shapes(self.problem))
+
+    @cached_property
+    def mmse(self) -> dict[str, np.ndarray]:
+        """The posterior mean, which has the least mean squared error."""
+        return self._by_site(lambda sample: sample.moments[0])
+
+    @cached_property
+    def mmae(self) -> dict[str, np.ndarray]:
+        """The posterior median of each entry, which has the least mean absolute error."""
+        return self.quantile(0.5)
+
+    @cached_property
+    def sd(self) -> dict[str, np.ndarray]:
+        return self._by_site(lambda sample: sample.moments[1])
+
+    @cached_property
+    def ess(self) -> Any:
+        """The number of independent draws that the sample is worth; the least over the parameters."""
+        return self._each(lambda sample: float(sample.ess), np.nan)
+
+    @cached_property
+    def reliable(self) -> Any:
+        """Did every diagnostic pass? If not, ``reason`` tells why."""
+        return self._each(lambda sample: not sample.reason, False)
+
+    @cached_property
+    def reason(self) -> Any:
+        """Why the result is not reliable, in plain words; empty if it is."""
+        if self.labels is None:
+            return self.samples[0].reason
+        reasons = [self.invalid.get(i) or self.samples[i].reason for i in range(len(self.labels))]
+        return np.array(reasons, dtype=object)
+
+    @cached_property
+    def method(self) -> Any:
+        """The route taken: ``"weighted"`` or ``"NUTS"``; in a batch also ``"invalid"``."""
+        return self._each(lambda sample: sample.method, "invalid")
+
+    @cached_property
+    def diagnostics(self) -> dict[str, Any]:
+        """The diagnostics of the route taken. In a batch those of another route are NaN.
+
+        Weights have ``pareto_k``. NUTS has ``r_hat``, ``ess_tail``, ``divergences``, ``bfmi`` and
+        ``target_accept_prob``. ``modes`` counts the modes found with a thousandth of the largest one's mass.
+        """
+        names = dict.fromkeys(name for sample in self.samples.values() for name in sample.diagnostics)
+        return {n: self._each(lambda s, n=n: s.diagnostics.get(n, np.nan), np.nan) for n in names}  # type: ignore[misc]
+
+    @property
+    def num_draws(self) -> int:
+        return max((len(sample.weights) for sample in self.samples.values()), default=0)
+
+    @cached_property
+    def draws(self) -> dict[str, np.ndarray]:
+        """The draws, ``(num_draws, *site shape)``. Use them with ``weights``, or take ``to_datatree()``."""
+        count = self.num_draws
+        return self._by_site(lambda s: np.pad(s.values, ((0, count - len(s.values)), (0, 0)), "edge"), count)
+
+    @cached_property
+    def weights(self) -> np.ndarray:
+        """The draws' weights, ``(num_draws,)``, which sum to one. In a batch, zeros pad the shorter samples."""
+        count = self.num_draws
+        return self._each(lambda s: np.pad(s.weights, (0, count - len(s.weights))), np.full(count, np.nan))
+
+    def quantile(self, level: float) -> dict[str, np.ndarray]:
+        """The weighted quantile of each entry."""
+        check_probability(level)
+        return self._by_site(lambda sample: sample.quantiles([level])[0])
+
+    def interval(self, prob: float = 0.9) -> Intervals:
+        """The equal-tailed credible interval ``(low, high)`` of each parameter."""
+        check_probability(prob)
+        ends = self._by_site(lambda sample: sample.quantiles([(1 - prob) / 2, (1 + prob) / 2]), 2)
+        axis = int(self.labels is not None)
+        return {name: (np.take(both, 0, axis), np.take(both, 1, axis)) for name, both in ends.items()}
+
+    def minimize(
+        self, loss: str | losses.Loss, *, batch_size: int | None = None, steps: int = 1000, seed: Seed = 0
+    ) -> dict[str, np.ndarray]:
+        """The estimate with the least posterior mean of ``loss``.
+
+        Args:
+            loss: ``"squared"``, ``"absolute"``, an object from ``ts.losses``, or a JAX function
+                ``loss(estimate, truth) -> scalar`` of two dicts of parameters, which may couple them.
+            batch_size: Take stochastic gradient steps on this many draws each, not full-batch steps.
+            steps: The number of gradient steps.
+            seed: For the stochastic steps.
+        """
+        from ts_ppl.inference.decision import Decision
+
+        loss = losses.resolve(loss)
+        if isinstance(loss, losses.Squared):
+            return self.mmse
+        if isinstance(loss, losses.Quantile):
+            return self.quantile(loss.level)
+        decision, rng = Decision(self.problem, loss, batch_size, steps), generator(seed)
+        return self._by_site(lambda sample: decision.best(sample, rng))
+
+    def to_pandas(self, prob: float = 0.9) -> pd.DataFrame:
+        """A row per parameter for one data set. For many, a row per data set and a column per parameter."""
+        intervals = self.interval(prob)
+        columns = {"mmse": self.mmse, "mmae": self.mmae, "sd": self.sd}
+        columns |= {
+            end: {n: both[i] for n, both in intervals.items()} for i, end in enumerate(("low", "high"))
+        }
+        frame = table(columns, target_shapes(self.problem), self.labels)
+        for name in ("ess", "reliable", "method"):
+            frame.insert(frame.shape[1], name, getattr(self, name), allow_duplicates=True)
+        return frame
+
+    def to_datatree(self, *, log_likelihood: bool = False) -> "xr.DataTree":
+        """Equally weighted draws and the observed data, for ArviZ, with the model's plates as dimensions.
+
+        ``log_likelihood=True`` adds each observation's log-likelihood at each draw, which LOO needs. A batch
+        gains the dimension ``dataset``.
+        """
+        from ts_ppl.inference.datatree import to_datatree
+
+        return to_datatree(self.problem, self.labels, self.samples, log_likelihood)
+
+    def _heading(self) -> str:
+        if self.labels is None:
+            verdict = "Reliable." if self.reliable else f"Not reliable. {self.reason}"
+            checks = ", ".join(f"{name} {value:.4g}" for name, value in self.diagnostics.items())
+            return f"Posterior ({self.method}), with 90% intervals. {verdict}\ness {self.ess:,.0f}, {checks}"
+        routes = ", ".join(
+            f"{count:,} {name}" for name, count in pd.Series(self.method).value_counts().items()
+        )
+        return (
+            f"Posteriors for {len(self.labels):,} data sets ({routes}), with 90% intervals. "
+            f"{self.reliable.sum():,} are reliable."
+        )
+
+    def _shown(self) -> pd.DataFrame:
+        frame = self.to_pandas()
+        return frame.iloc[:, :-3] if self.labels is None else frame
+
+    def __repr__(self) -> str:
+        return f"{self._heading()}\n{self._shown()!r}"
+
+    def _repr_html_(self) -> str:
+        heading = "".join(f"<p>{escape(line)}</p>" for line in self._heading().splitlines())
+        return heading + self._shown().to_html(max_rows=20)

@@ -1,0 +1,198 @@
+"""``weighted``, ``nuts`` and ``posterior``: the three routes to a Posterior."""
+
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ts_ppl.errors import DataError, ModelError, ReliabilityWarning
+from ts_ppl.inference.chains import Settings, run_nuts
+from ts_ppl.inference.driver import check_count, check_dimension, describe_doubts, solve_each
+from ts_ppl.inference.given import read_draws, weigh_draws
+from ts_ppl.inference.importance import adapt
+from ts_ppl.inference.modes import Modes, find_modes, without_search
+from ts_ppl.inference.result import Posterior
+from ts_ppl.inference.sample import Sample
+from ts_ppl.inference.starts import near_estimate
+from ts_ppl.inference.target import Target
+from ts_ppl.model.batch import Batch, Group, as_batch
+from ts_ppl.model.obstacles import likelihood_obstacle
+from ts_ppl.model.problem import Problem
+from ts_ppl.seeds import Seed, generator
+
+if TYPE_CHECKING:
+    from ts_ppl.two_stage import Estimator
+
+_MOST_CLIMBED = 200  # free parameters
+_MOST_DRAWS = 2**24
+_KEPT_VALUES = 2**25  # in all the draws that a batch keeps: 256 MB
+
+
+def weighted(
+    problem: Problem | Batch,
+    *,
+    draws: Mapping[str, Any] | None = None,
+    num_draws: int | None = None,
+    seed: Seed = 0,
+) -> Posterior:
+    """The posterior from likelihood-weighted draws. It needs no gradient.
+
+    Args:
+        problem: One problem, or a batch.
+        draws: Arrays of shape ``(number of draws, *site shape)`` that stand in for the prior. Latent sites
+            left out are drawn from the model's priors. Without it, draws come from a proposal that starts at
+            the posterior's modes and adapts until its weights hold.
+        num_draws: The number of weighted draws. By default all of ``draws``, or 2,048 to 16,384 as needed.
+        seed: An int or a JAX key.
+    """
+    rng, (bound, groups, *_) = generator(seed), as_batch(problem)
+    if num_draws is not None:
+        check_count("num_draws", num_draws, 32 if draws is None else 1, _MOST_DRAWS)
+    if draws is not None:
+        given = read_draws(groups[0].problem if groups else bound, draws, num_draws)
+        count = len(next(iter(given.values())))
+        return _collect(problem, "weighted", lambda g, m: weigh_draws(g, m, given, rng), False, count)
+
+    def solve(group: Group, members: np.ndarray) -> list[Sample | None]:
+        check_dimension(group.problem, _MOST_CLIMBED, "ts.weighted")
+        target = Target(group)
+        if target.uses_gradient and likelihood_obstacle(group.problem, gradient=True):
+            target = replace(target, differentiable=False)
+        return adapt(target, members, find_modes(target, members, rng), num_draws, rng, patience=5)
+
+    return _collect(problem, "weighted", solve, False, num_draws or 4096)
+
+
+def nuts(
+    problem: Problem | Batch,
+    *,
+    seed: Seed = 0,
+    num_warmup: int = 500,
+    num_samples: int = 1000,
+    num_chains: int = 4,
+    target_accept_prob: float = 0.8,
+    max_tree_depth: int = 10,
+    dense_mass: bool = False,
+) -> Posterior:
+    """The posterior from NumPyro's NUTS, whose options these are. ``num_samples`` is for each chain.
+
+    After divergences it runs again with a target acceptance of 0.95, then 0.99. Chains that only just fail
+    to mix are run once more, four times as long, and thinned to the same number of draws.
+    """
+    check_count("num_warmup", num_warmup, 0, _MOST_DRAWS)
+    check_count("num_chains", num_chains, 1, 1024)
+    check_count("num_samples", num_samples, 8, _MOST_DRAWS // num_chains)
+    check_count("max_tree_depth", max_tree_depth, 1, 20)
+    if not 0 < target_accept_prob < 1:
+        raise ValueError(f"target_accept_prob must lie strictly between 0 and 1, not {target_accept_prob!r}.")
+    settings = Settings(num_warmup, num_samples, num_chains, target_accept_prob, max_tree_depth, dense_mass)
+    rng = generator(seed)
+
+    def solve(group: Group, members: np.ndarray) -> list[Sample | None]:
+        target = Target(group)
+        return [
+            run_nuts(target, member, modes, settings, rng) if modes.possible else None
+            for member, modes in zip(members, _search(target, members, rng, None), strict=True)
+        ]
+
+    return _collect(problem, "NUTS", solve, True, num_samples * num_chains, most=1)
+
+
+def posterior(
+    problem: Problem | Batch,
+    estimator: "Estimator | None" = None,
+    *,
+    num_draws: int | None = None,
+    seed: Seed = 0,
+) -> Posterior:
+    """The posterior by the cheapest route that passes its diagnostics; ``.method`` tells which.
+
+    It climbs to the modes from ``estimator``'s estimate and from spread-out prior draws, weights draws from
+    a heavy-tailed proposal around them, and adapts the proposal if need be. Data sets whose weights still
+    fail go to NUTS. ``num_draws`` is as in ``weighted``.
+    """
+    rng = generator(seed)
+    as_batch(problem)
+    if num_draws is not None:
+        check_count("num_draws", num_draws, 32, _MOST_DRAWS)
+    estimates = {} if estimator is None else _estimates(problem, estimator)
+
+    def solve(group: Group, members: np.ndarray) -> list[Sample | None]:
+        target, guess = Target(group), None
+        own = {
+            name: value[group.rows[members]]
+            for name, value in estimates.items()
+            if name in group.problem.sites and value.shape[1:] == group.problem.sites[name].shape
+        }
+        if own:
+            guess = near_estimate(target, members, own, rng)
+        modes = _search(target, members, rng, guess)
+        samples = adapt(target, members, modes, num_draws, rng, patience=3 if target.dimension <= 20 else 1)
+        for i, (sample, found) in enumerate(zip(samples, modes, strict=True)):
+            if found.possible and (sample is None or (sample.reason and found.complete)):
+                samples[i] = _better(sample, run_nuts(target, members[i], found, Settings(), rng))
+        return samples
+
+    return _collect(problem, "posterior", solve, True, num_draws or 4096)
+
+
+def _better(weights: Sample | None, chains: Sample) -> Sample:
+    """Chains stuck in separate modes say nothing of the modes' masses; failed weights at least say a little."""
+    if weights is None or not chains.reason or chains.ess >= weights.ess:
+        return chains
+    reason = f"{weights.reason.removesuffix(' Try ts.nuts.')} NUTS failed too, with an R-hat of "
+    found = chains.diagnostics
+    return replace(
+        weights, reason=f"{reason}{found['r_hat']:.2f} and {found['divergences']:.0f} divergences."
+    )
+
+
+def _search(
+    target: Target, members: np.ndarray, rng: np.random.Generator, guess: np.ndarray | None
+) -> list[Modes]:
+    if target.dimension > _MOST_CLIMBED:
+        return without_search(target, members, rng)
+    return find_modes(target, members, rng, guess)
+
+
+def _estimates(source: Problem | Batch, estimator: "Estimator") -> dict[str, np.ndarray]:
+    """The amortised estimates, with a leading axis. They are only starts, so their faults spoil nothing."""
+    if not hasattr(estimator, "estimate_many"):
+        raise TypeError(f"estimator must come from ts.train or be None, not {type(estimator).__name__}.")
+    try:
+        with warnings.catch_warnings(action="ignore", category=ReliabilityWarning):
+            if isinstance(source, Batch):
+                return estimator.estimate_many(source).point
+            return {name: np.asarray(value)[None] for name, value in estimator.estimate(source).point.items()}
+    except (DataError, ModelError) as refusal:
+        warnings.warn(f"The search starts from the prior, not from the estimator. {refusal}", stacklevel=3)
+        return {}
+
+
+def _collect(
+    source: Problem | Batch,
+    description: str,
+    solve: Callable[[Group, np.ndarray], Sequence[Sample | None]],
+    gradient: bool,
+    draws: int,
+    most: int = 256,
+) -> Posterior:
+    def kept(sample: Sample | None) -> Sample | None:
+        if sample is None or not isinstance(source, Batch):
+            return sample
+        width = sample.points.shape[1] + sample.values.shape[1] + len(sample.stats) + 1
+        return sample.thinned(max(_KEPT_VALUES // (len(source) * width), 128, sample.chains))
+
+    problem, labels, samples, invalid = solve_each(
+        source,
+        description,
+        lambda g, m: [kept(s) for s in solve(g, m)],
+        gradient=gradient,
+        draws=draws,
+        most=most,
+    )
+    if doubts := {row: sample.reason for row, sample in samples.items() if sample.reason}:
+        warnings.warn(describe_doubts(doubts, labels, "not reliable"), ReliabilityWarning, stacklevel=3)
+    return Posterior(problem, labels, samples, invalid)

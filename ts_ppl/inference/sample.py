@@ -1,0 +1,88 @@
+"""One data set's weighted draws, with their summaries and diagnostics."""
+
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import numpy as np
+
+from ts_ppl.inference.target import Target
+
+# The usual intervals are worked out from all the draws before any are dropped.
+_PROBS = (0.0, 0.5, 0.68, 0.8, 0.89, 0.9, 0.94, 0.95, 0.98, 0.99)
+_LEVELS = sorted({round((1 + sign * prob) / 2, 12) for prob in _PROBS for sign in (-1, 1)})
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    """Draws for the data set at position ``member`` in the target's group.
+
+    Attributes:
+        points: Where the target was evaluated, (S, dimension).
+        values: The reported sites' entries side by side, (S, entries).
+        weights: They sum to one, (S,).
+        reason: Why the sample is not reliable; empty if it is.
+        chains: For Markov chains, how many lie one after another in the draws; otherwise 0.
+        stats: The sampler's own record of each draw.
+    """
+
+    target: Target
+    member: int
+    method: str
+    points: np.ndarray
+    values: np.ndarray
+    weights: np.ndarray
+    ess: float
+    diagnostics: dict[str, float]
+    reason: str = ""
+    chains: int = 0
+    stats: dict[str, np.ndarray] = field(default_factory=dict)
+    known: dict[float, np.ndarray] = field(default_factory=dict)  # quantiles by level
+
+    @cached_property
+    def moments(self) -> tuple[np.ndarray, np.ndarray]:
+        """The mean and the standard deviation of each entry."""
+        # Impossible draws may hold NaN, and centring keeps the digits of values such as 1e9 + x.
+        live, origin = self.weights > 0, self.values[self.weights.argmax()]
+        with np.errstate(all="ignore"):
+            weights, centred = self.weights[live], self.values[live] - origin
+            shift = weights @ centred
+            return origin + shift, np.sqrt(weights @ (centred - shift) ** 2)
+
+    def quantiles(self, levels: list[float]) -> np.ndarray:
+        """For each level and entry, the least draw at which the cumulative weight reaches the level."""
+        levels = [round(level, 12) for level in levels]
+        if all(level in self.known for level in levels):
+            return np.stack([self.known[level] for level in levels])
+        live = self.weights > 0
+        columns, weights = np.ascontiguousarray(self.values[live].T), self.weights[live]
+        order = columns.argsort(1)
+        reached = weights[order].cumsum(1)
+        ranks = np.stack([(reached[:, :-1] < level - 1e-12).sum(1) for level in levels], 1)
+        return np.take_along_axis(columns, np.take_along_axis(order, ranks, 1), 1).T
+
+    def resampled(self, count: int) -> np.ndarray:
+        """The indices of ``count`` equally weighted draws. Chains keep their order."""
+        if self.chains:
+            return np.arange(count) * len(self.weights) // count
+        rng = np.random.default_rng(self.member)
+        # Shuffled first: a regular stride through quasi-random points would cover only part of the space.
+        order = rng.permutation(np.flatnonzero(self.weights))
+        reached = self.weights[order].cumsum()
+        return order[np.searchsorted(reached, (np.arange(count) + 0.5) / count * reached[-1])]
+
+    def thinned(self, count: int) -> "Sample":
+        """At most ``count`` draws, with the moments and the usual quantiles of all of them."""
+        if count >= len(self.weights):
+            return self
+        count -= count % max(self.chains, 1)
+        kept = self.resampled(count)
+        thin = replace(
+            self,
+            points=self.points[kept],
+            values=self.values[kept],
+            weights=np.full(count, 1 / count),
+            stats={name: record[kept] for name, record in self.stats.items()},
+            known=dict(zip(_LEVELS, self.quantiles(_LEVELS), strict=True)),
+        )
+        vars(thin)["moments"] = self.moments
+        return thin
