@@ -138,7 +138,8 @@ def _run(
             )
     layout = Layout(init, flexible=isinstance(transform, Neural))
     generator = Generator(transform, layout, noise, problems[0][0].shape[1])
-    generator = generator if labels is None else generator.for_many()
+    if labels is not None:
+        generator = generator.for_many(ragged=len({len(problem[1]) for problem in problems}) > 1)
     fitter = Fitter(generator, _as_method(method), int(seeds.generator(seed).integers(2**63)))
     result = Match(fitter, problems, fitter.fit(problems, layout.start), labels, columns)
     for status, advice in _ADVICE.items():

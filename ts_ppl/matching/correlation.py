@@ -49,20 +49,20 @@ class Correlation(Method):
         kernel = self._kernel()
         scaled = replace(problems, units=self._units(problems, kernel))
 
-        def ascend(rows: np.ndarray, source: Problems, leave_out: bool = False) -> np.ndarray:
+        def ascend(rows: np.ndarray, source: Problems, **options: bool) -> np.ndarray:
             """Moves ``theta[rows]`` uphill, and returns the rows that did not converge."""
             if not len(rows):
                 return rows
             frame = local_frame(problems.thin.take(rows), theta[rows])
             theta[rows], converged = climb(
-                kernel, source.take(rows), theta[rows], frame, self.max_steps, leave_out
+                kernel, source.take(rows), theta[rows], frame, self.max_steps, **options
             )
             return rows[~converged]
 
         theta, every = theta.copy(), np.arange(len(theta))
         if problems.layout.flexible:
             return theta, ~np.isin(every, ascend(every, scaled))
-        stuck = ascend(every, scaled.thin)
+        stuck = ascend(every, scaled.thin, rough=True)
         rest = np.setdiff1d(every, stuck)
         refine = self.kernel is None and self.bandwidth is None if self.refine is None else self.refine
         if refine and len(rest):

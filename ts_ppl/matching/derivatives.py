@@ -1,6 +1,6 @@
 """A transform's values and derivatives for a stack of problems: exact under JAX, by differences otherwise.
 
-Both classes take ``theta`` of shape ``(b, p)`` and inputs stacked along the same axis. They give values of
+The engines take ``theta`` of shape ``(b, p)`` and inputs stacked along the same axis. They give values of
 shape ``(b, m, d)``, Jacobians of shape ``(b, m, d, p)`` and gradients of shape ``(b, p)``.
 """
 
@@ -48,6 +48,33 @@ class Automatic:
         return in_blocks(self._pull_back, block, theta, slope, *inputs)[0]
 
 
+def bucket(rows: int) -> int:
+    """The power of two that ``rows`` rounds up to."""
+    return 1 << (rows - 1).bit_length()
+
+
+class Padded:
+    """Runs samples of any length through a function compiled for their bucket, by repeating their rows."""
+
+    precision = Automatic.precision
+
+    def __init__(self, engine: Automatic, rows: int) -> None:
+        self._engine, self._rows = engine, rows
+
+    def _pad(self, inputs: tuple[np.ndarray, ...]) -> list[np.ndarray]:
+        return [array[:, np.arange(bucket(self._rows)) % self._rows] for array in inputs]
+
+    def values(self, block: int, theta: np.ndarray, *inputs: np.ndarray) -> np.ndarray:
+        return self._engine.values(block, theta, *self._pad(inputs))[:, : self._rows]
+
+    def linearize(self, block: int, theta: np.ndarray, *inputs: np.ndarray) -> list[np.ndarray]:
+        return [part[:, : self._rows] for part in self._engine.linearize(block, theta, *self._pad(inputs))]
+
+    def pull_back(self, block: int, theta: np.ndarray, slope: np.ndarray, *inputs: np.ndarray) -> np.ndarray:
+        slope = np.pad(slope, [(0, 0), (0, bucket(self._rows) - self._rows), (0, 0)])
+        return self._engine.pull_back(block, theta, slope, *self._pad(inputs))
+
+
 class Differences:
     """Derivatives of a function written with NumPy, SciPy or Python control flow."""
 
@@ -92,3 +119,6 @@ class Differences:
                 break
             step *= 1e3
         return column
+
+
+Engine = Automatic | Padded | Differences

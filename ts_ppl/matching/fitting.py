@@ -9,7 +9,7 @@ import numpy as np
 from ts_ppl.errors import ModelError
 from ts_ppl.matching import samples, start
 from ts_ppl.matching.derivatives import FORWARD_PARAMETERS
-from ts_ppl.matching.frame import local_frame
+from ts_ppl.matching.frame import local_frame, mirrored, orientation
 from ts_ppl.matching.generator import Generator
 from ts_ppl.matching.kernels import Laplace
 from ts_ppl.matching.likeness import likeness
@@ -84,21 +84,28 @@ class Fitter:
         yield from waiting.values()
 
     def _fit_stack(self, problems: Problems, theta: np.ndarray, restarts: bool) -> Fits:
-        if not np.isfinite(problems.simulate(theta)).all():
+        initial = problems.simulate(theta)
+        if not np.isfinite(initial).all():
             raise ModelError(
                 "The transform gives non-finite values at init. Choose an init at which it is defined for "
                 "every reference sample."
             )
+        facing = orientation(initial)
+        del initial
         theta, converged = self.method.fit(problems, start.rough_fit(problems, theta)[0])
         test = likeness(problems, theta)
         few = not problems.layout.flexible
-        if restarts and few and len(rows := np.flatnonzero(~test.alike)):
-            unlike = problems.take(rows)
-            other, other_converged = self.method.fit(unlike, start.restart(unlike, theta[rows]))
-            other_test = likeness(unlike, other)
-            # Only a clear gain may overrule the optimum that the user's start led to.
-            gain = loss_at(Laplace(), unlike.thin, theta[rows]) - loss_at(Laplace(), unlike.thin, other)
-            wins = (other_test.distance < test.distance[rows] / 2) & (gain > problems.sampling_variance)
+        flipped = mirrored(facing, orientation(problems.simulate(theta)))
+        if restarts and few and len(rows := np.flatnonzero(~test.alike | flipped)):
+            doubtful = problems.take(rows)
+            other, other_converged = self.method.fit(doubtful, start.restart(doubtful, theta[rows]))
+            other_test = likeness(doubtful, other)
+            gain = loss_at(Laplace(), doubtful.thin, theta[rows]) - loss_at(Laplace(), doubtful.thin, other)
+            gain /= problems.thin.sampling_variance
+            # Only a clear gain may overrule the user's start, and only a clear gain may mirror it.
+            wins = (other_test.distance < test.distance[rows] / 2) & (gain > 1)
+            upright = ~mirrored(facing[rows], orientation(doubtful.simulate(other)))
+            wins |= flipped[rows] & upright & other_test.alike & (gain > -1)
             for old, new in zip(
                 (theta, converged, *test), (other, other_converged, *other_test), strict=True
             ):

@@ -10,7 +10,7 @@ import numpy as np
 
 from ts_ppl.errors import DataError, ModelError
 from ts_ppl.matching.compiled import compile_once
-from ts_ppl.matching.derivatives import Automatic, Differences
+from ts_ppl.matching.derivatives import Automatic, Differences, Engine, Padded, bucket
 from ts_ppl.matching.noise import Noise, Paired
 from ts_ppl.matching.parameters import Layout
 
@@ -27,31 +27,37 @@ class Generator:
         if not callable(transform):
             raise ModelError(f"transform must be a function transform(z, params), not {transform!r}.")
         self.transform, self.layout, self.noise, self.columns = transform, layout, noise, columns
-        self.many = False
-        self._engines: dict[tuple[Any, ...], Automatic | Differences] = {}
+        self.many = self._ragged = False
+        self._engines: dict[tuple[Any, ...], Engine] = {}
 
-    def for_many(self) -> "Generator":
-        """The same generator, set to run blocks of problems in each compiled call."""
+    def for_many(self, *, ragged: bool = False) -> "Generator":
+        """The same generator, set to run blocks of problems in each compiled call.
+
+        ``ragged`` lets reference samples of similar lengths share one compilation. The pairing of additive
+        noise depends on the exact lengths, so it cannot.
+        """
         twin = copy.copy(self)
-        twin.many = True
+        twin.many, twin._ragged = True, self._ragged or (ragged and not isinstance(self.noise, Noise))
         return twin
 
     def draws(self, *sizes: int) -> int:
         """Rows simulated per reference sample, for inputs of these lengths."""
         return self.noise.draws_for(*sizes) if isinstance(self.noise, Noise) else 1
 
-    def engine(self, inputs: tuple[np.ndarray, ...]) -> Automatic | Differences:
+    def engine(self, inputs: tuple[np.ndarray, ...]) -> Engine:
         """What evaluates and differentiates the transform on stacked inputs of these shapes."""
         shapes = tuple(array.shape[1:] for array in inputs)
         if shapes not in self._engines:
             self._engines[shapes] = self._choose_engine([array[0] for array in inputs])
         return self._engines[shapes]
 
-    def _choose_engine(self, inputs: list[np.ndarray]) -> Automatic | Differences:
+    def _choose_engine(self, inputs: list[np.ndarray]) -> Engine:
         start = self.layout.start
-        shapes = [start.shape, *(array.shape for array in inputs)]
+        rows = len(inputs[0])
+        shapes = [(bucket(rows), *array.shape[1:]) if self._ragged else array.shape for array in inputs]
         try:
-            return compile_once(functools.partial(self._simulate, jnp), shapes, Automatic)
+            compiled = compile_once(functools.partial(self._simulate, jnp), [start.shape, *shapes], Automatic)
+            return Padded(compiled, rows) if self._ragged else compiled
         except (DataError, ModelError):
             raise
         except Exception:

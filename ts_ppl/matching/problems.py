@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ts_ppl.matching.derivatives import FORWARD_PARAMETERS, Automatic
+from ts_ppl.matching.derivatives import FORWARD_PARAMETERS, Differences, bucket
 from ts_ppl.matching.generator import Generator
 from ts_ppl.matching.noise import Noise
 from ts_ppl.matching.parameters import Layout
@@ -111,7 +111,7 @@ class Problems:
     def with_gradient(self, theta: np.ndarray) -> tuple[np.ndarray, Callable[[np.ndarray], np.ndarray]]:
         """The transformed samples, and the map from a slope in them to the slope in ``theta``."""
         engine = self.generator.engine(self.inputs)
-        if isinstance(engine, Automatic) and theta.shape[1] > FORWARD_PARAMETERS:
+        if not isinstance(engine, Differences) and theta.shape[1] > FORWARD_PARAMETERS:
 
             def pull_back(slope: np.ndarray) -> Any:
                 return engine.pull_back(self._block, theta, times(slope, self.units.matrix.mT), *self.inputs)
@@ -123,5 +123,5 @@ class Problems:
 
     @property
     def _block(self) -> int:
-        numbers = self.rows * self.generator.columns * len(self.layout.start)
+        numbers = bucket(self.rows) * self.generator.columns * len(self.layout.start)
         return min(max(2**15 // numbers, 1), 64) if self.generator.many else 1

@@ -14,12 +14,19 @@ _WINDOW = 10
 
 
 def minimize(
-    loss: Loss, problems: Problems, theta: np.ndarray, frame: Frame, max_steps: int, radius: float = np.inf
+    loss: Loss,
+    problems: Problems,
+    theta: np.ndarray,
+    frame: Frame,
+    max_steps: int,
+    *,
+    rough: bool = False,
+    radius: float = np.inf,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Local minimisers near ``theta``, and whether each converged within ``radius`` units of ``frame``.
 
     Each problem keeps its own step length and leaves the stack when it is done, so its answer does not
-    depend on the others.
+    depend on the others. A ``rough`` search stops within a small part of the sampling error.
     """
 
     def evaluate(rows: np.ndarray, point: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -57,7 +64,7 @@ def minimize(
         value[moved], gradient[moved] = new_value[better], new_gradient[better]
         facing[moved] = new_facing[better]
         length[rows] = np.where(better, np.minimum(4 * length[rows], 1), 0.4 * length[rows])
-        done = np.linalg.norm(step, axis=1) < 1e-5 * np.sqrt(problems.sampling_variance)
+        done = np.linalg.norm(step, axis=1) < (2e-2 if rough else 1e-5) * np.sqrt(problems.sampling_variance)
         if iteration % _WINDOW == 0:
             gain = earlier[rows] - value[rows]
             done |= (gain > 0) & (gain < negligible)

@@ -39,6 +39,8 @@ def climb(
     theta: np.ndarray,
     frame: Frame,
     max_steps: int,
+    *,
+    rough: bool = False,
     leave_out: bool = False,
 ) -> tuple[np.ndarray, np.ndarray]:
     """The nearest maximum of the ratio, and whether each problem reached one.
@@ -52,6 +54,7 @@ def climb(
         theta,
         frame,
         max_steps,
+        rough=rough,
         radius=1.0 if leave_out else np.inf,
     )
     return np.where((converged | (not leave_out))[:, None], found, theta), converged

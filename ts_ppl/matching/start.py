@@ -41,7 +41,7 @@ def rough_fit(problems: Problems, theta: np.ndarray) -> tuple[np.ndarray, np.nda
         extent = np.ptp(np.quantile(part.x, [0.03, 0.97], axis=1), axis=0)[:, None]
         broad = replace(part, units=part.units._replace(matrix=part.units.matrix / np.maximum(extent / 4, 1)))
         for fit, view in ((fits[0], broad), (fits[0], part), (fits[1], part)):
-            fit[rows] = climb(Laplace(), view, fit[rows], local_frame(view, fit[rows]), max_steps=25)[0]
+            fit[rows] = climb(Laplace(), view, fit[rows], local_frame(view, fit[rows]), 25, rough=True)[0]
     candidates = [theta, *fits]
     losses = np.stack([loss_at(Laplace(), problems, candidate) for candidate in candidates])
     return np.stack(candidates)[losses.argmin(axis=0), np.arange(len(theta))], losses.min(axis=0)
