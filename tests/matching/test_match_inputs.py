@@ -195,3 +195,17 @@ def test_redundant_parameters_are_reported():
         result = match(X, Z, lambda z, p: p[0] * p[1] * z, [1.0, 1.0])
     assert result.status == "unidentified"
     assert np.prod(result.params) == pytest.approx(match(X, Z, scale, 1.0).params, rel=1e-3)
+
+
+@pytest.mark.parametrize("method", ["correlation", "adversarial", "moments", "huber"])
+def test_columns_in_very_different_units(method):
+    x, z = np.column_stack([1e-9 * X, 1e9 + np.roll(X, 1)]), np.column_stack([Z, np.roll(Z, 1)])
+    result = match(x, z, affine, {"gain": np.ones(2), "offset": np.zeros(2)}, method=method)
+    np.testing.assert_allclose(result.params["gain"], [3e-9, 3], rtol=0.2)
+
+
+@pytest.mark.parametrize("second", [lambda v: v, np.zeros_like])
+def test_a_repeated_or_constant_column_is_no_mismatch(second):
+    x, z = (np.column_stack([values, second(values)]) for values in (X, 3 * Z))
+    result = match(x + np.array([500, 7]), z, shift, np.zeros(2))
+    np.testing.assert_allclose(result.params, [500, 7], atol=0.6)

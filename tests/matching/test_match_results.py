@@ -1,5 +1,7 @@
 """Batches, bootstrap intervals, tables and plots."""
 
+import pickle
+
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
@@ -48,7 +50,7 @@ def test_a_batch_names_its_bad_problems():
 
 
 def test_the_bootstrap_varies_every_sample():
-    x, z, w = XS[0] + XS[1], ZS[0], ZS[1, :50]
+    x, z, w = XS[0] + XS[1], ZS[0], ZS[1, :12]
     draws = match(x, z, shift, 0.0, noise=w, method="moments").bootstrap(600)
     assert draws.std() == pytest.approx(np.sqrt(sum(v.var() / len(v) for v in (x, z, w))), rel=0.1)
 
@@ -68,6 +70,11 @@ def test_the_default_interval_is_about_as_wide_as_the_gaussian_bound():
     assert result.interval(num_resamples=9, seed=1) != result.interval(num_resamples=9, seed=2)
     with pytest.raises(ValueError, match="between 0 and 1"):
         result.interval(90)
+
+
+def test_a_result_survives_pickling():
+    result = match(XS[0], ZS[0], affine, START)
+    assert pickle.loads(pickle.dumps(result)).interval(num_resamples=5) == result.interval(num_resamples=5)
 
 
 def test_the_plot_shows_both_stages_and_keeps_names_as_text():

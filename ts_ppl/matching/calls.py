@@ -32,7 +32,8 @@ _ADVICE = {
     "not converged": "The search has not converged. Raise the method's max_steps, or try another init.",
     "mismatch": (
         "No parameters were found that make the samples alike. Look at .plot(): the transform may lack a "
-        "parameter or a noise term, x may hold outliers, or another init may lead to a better optimum."
+        "parameter or a noise term, x may hold outliers, another init may lead to a better optimum, or a "
+        "step such as rounding may hide the parameters' effect."
     ),
     "unidentified": (
         "Some change of the parameters moves no sample, so their values are arbitrary. Remove unused or "

@@ -84,7 +84,7 @@ class Fitter:
         yield from waiting.values()
 
     def _fit_stack(self, problems: Problems, theta: np.ndarray, restarts: bool) -> Fits:
-        initial = problems.simulate(theta)
+        initial = problems.by_column.simulate(theta)
         if not np.isfinite(initial).all():
             raise ModelError(
                 "The transform gives non-finite values at init. Choose an init at which it is defined for "
@@ -95,7 +95,7 @@ class Fitter:
         theta, converged = self.method.fit(problems, start.rough_fit(problems, theta)[0])
         test = likeness(problems, theta)
         few = not problems.layout.flexible
-        flipped = mirrored(facing, orientation(problems.simulate(theta)))
+        flipped = mirrored(facing, orientation(problems.by_column.simulate(theta)))
         if restarts and few and len(rows := np.flatnonzero(~test.alike | flipped)):
             doubtful = problems.take(rows)
             other, other_converged = self.method.fit(doubtful, start.restart(doubtful, theta[rows]))
@@ -104,7 +104,7 @@ class Fitter:
             gain /= problems.thin.sampling_variance
             # Only a clear gain may overrule the user's start, and only a clear gain may mirror it.
             wins = (other_test.distance < test.distance[rows] / 2) & (gain > 1)
-            upright = ~mirrored(facing[rows], orientation(doubtful.simulate(other)))
+            upright = ~mirrored(facing[rows], orientation(doubtful.by_column.simulate(other)))
             wins |= flipped[rows] & upright & other_test.alike & (gain > -1)
             for old, new in zip(
                 (theta, converged, *test), (other, other_converged, *other_test), strict=True

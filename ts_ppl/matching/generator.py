@@ -30,6 +30,10 @@ class Generator:
         self.many = self._ragged = False
         self._engines: dict[tuple[Any, ...], Engine] = {}
 
+    def __getstate__(self) -> dict[str, Any]:
+        # Compiled functions cannot be pickled, and results must be able to leave a worker process.
+        return self.__dict__ | {"_engines": {}}
+
     def for_many(self, *, ragged: bool = False) -> "Generator":
         """The same generator, set to run blocks of problems in each compiled call.
 
@@ -37,6 +41,7 @@ class Generator:
         noise depends on the exact lengths, so it cannot.
         """
         twin = copy.copy(self)
+        twin._engines = self._engines
         twin.many, twin._ragged = True, self._ragged or (ragged and not isinstance(self.noise, Noise))
         return twin
 
@@ -72,7 +77,7 @@ class Generator:
             kind = DataError if "broadcast" in str(error) or "mismatch" in str(error) else ModelError
             raise kind(
                 f"{call} failed on z of shape {inputs[0].shape} with params = init: {error!r}. It must take "
-                "any number of samples, one per row, and parameters shaped like init."
+                "a plain array of any number of samples, one per row, and parameters shaped like init."
             ) from error
         return engine
 

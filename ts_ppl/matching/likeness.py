@@ -7,7 +7,7 @@ import numpy as np
 
 from ts_ppl.matching.harmonics import Harmonics
 from ts_ppl.matching.problems import Problems
-from ts_ppl.matching.units import center_and_spread, slices, times
+from ts_ppl.matching.units import slices, standardized_center_and_spread, times
 
 LEVEL = 1e-4
 # Large samples reject any real model. A distance this small is that of 0.5% of stray values.
@@ -41,7 +41,7 @@ def likeness(problems: Problems, theta: np.ndarray) -> Likeness:
     distance, p_value = np.zeros(len(x)), np.ones(len(x))
     for direction in directions.T:
         lines = [times(points, direction[:, None]) for points in (x, y)]
-        center, spread = center_and_spread(lines[0])
+        center, spread = standardized_center_and_spread(lines[0])
         first, second = (_FEATURES.moments((line - center) / spread) for line in lines)
         distances, tails = [], []
         # Pooling by size makes much of a few strays in the smaller sample, and pooling equally makes much

@@ -11,7 +11,7 @@ from ts_ppl.matching import samples
 from ts_ppl.matching.equations import Equations
 from ts_ppl.matching.method import Method
 from ts_ppl.matching.problems import Problems
-from ts_ppl.matching.units import Units, column_units, slices
+from ts_ppl.matching.units import Units, slices
 
 MAX_POWER = 12
 
@@ -50,7 +50,7 @@ class Moments(Method):
             "The table of powers",
             "Use fewer powers, or pass subsamples.",
         )
-        units = column_units(problems.measurements)
+        units = problems.by_column.units
         # Powers 1 to k say the same about any origin, and a central one loses no digits.
         if self.absolute or powers[-1] != len(powers):
             size = np.abs(problems.measurements).mean(axis=1, keepdims=True)

@@ -11,7 +11,7 @@ from ts_ppl.matching.derivatives import FORWARD_PARAMETERS, Differences, bucket
 from ts_ppl.matching.generator import Generator
 from ts_ppl.matching.noise import Noise
 from ts_ppl.matching.parameters import Layout
-from ts_ppl.matching.units import Units, times
+from ts_ppl.matching.units import Units, column_units, times
 
 THIN_SIZE = 2000
 
@@ -79,6 +79,11 @@ class Problems:
         inputs = tuple(array[rows] for array in self.inputs)
         units = Units(self.units.center[rows], self.units.matrix[rows])
         return replace(self, measurements=self.measurements[rows], inputs=inputs, units=units)
+
+    @cached_property
+    def by_column(self) -> "Problems":
+        """The same problems in units that leave the columns unmixed."""
+        return replace(self, units=column_units(self.measurements)) if self.generator.columns > 1 else self
 
     @cached_property
     def thin(self) -> "Problems":

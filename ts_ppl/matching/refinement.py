@@ -10,7 +10,7 @@ import numpy as np
 from ts_ppl.matching.frame import local_frame
 from ts_ppl.matching.harmonics import SCORE_BASIS
 from ts_ppl.matching.problems import Problems
-from ts_ppl.matching.units import center_and_spread, closeness
+from ts_ppl.matching.units import closeness, standardized_center_and_spread
 
 _SHRINKAGE = 0.15
 _MAX_FEATURES = 1000
@@ -56,7 +56,7 @@ def refine(problems: Problems, theta: np.ndarray) -> tuple[np.ndarray, np.ndarra
 
 def _pooled_units(problems: Problems, theta: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     y = problems.simulate(theta)[:, :: problems.draws]
-    return center_and_spread(np.concatenate([problems.x, y], axis=1))
+    return standardized_center_and_spread(np.concatenate([problems.x, y], axis=1))
 
 
 def _response_gap(x: np.ndarray, y: np.ndarray, velocity: np.ndarray) -> np.ndarray:

@@ -8,7 +8,7 @@ from ts_ppl.matching import samples
 from ts_ppl.matching.equations import Equations, Statistics
 from ts_ppl.matching.method import Method
 from ts_ppl.matching.problems import Problems
-from ts_ppl.matching.units import MAD_TO_SD, column_units, slices
+from ts_ppl.matching.units import MAD_TO_SD, slices
 
 _LOCATION, _SPREAD, _BOTH = (True, False), (False, True), (True, True)
 _REMEDY = 'A location and a spread are all that this method matches. Use method="correlation".'
@@ -95,7 +95,7 @@ def _by_column(problems: Problems, theta: np.ndarray) -> tuple[Problems, np.ndar
     """The problems with their columns unmixed, and the axes alone unless there are too many parameters."""
     columns = problems.generator.columns
     directions = slices(columns)[:, : columns if theta.shape[1] <= 2 * columns else None]
-    return replace(problems, units=column_units(problems.measurements)), directions
+    return problems.by_column, directions
 
 
 def _solve(

@@ -23,16 +23,21 @@ def rough_fit(problems: Problems, theta: np.ndarray) -> tuple[np.ndarray, np.nda
     """The best of ``theta`` and two quantile fits from it, with its loss."""
     problems = problems.thin
     # A gain of exactly zero ties all samples, which leaves their order, and so the gain's sign, to chance.
-    tied = (np.ptp(problems.simulate(theta), axis=1) == 0).any(axis=1)
+    tied = (np.ptp(problems.by_column.simulate(theta), axis=1) == 0).any(axis=1)
     theta = np.where(tied[:, None] & (theta == 0), 1e-3, theta)
     directions = slices(problems.generator.columns)
     # The wide fit sees the tails and small clusters; the narrow one withstands outliers.
     trims = (0.002, 0.03) if problems.layout.flexible else (0.02, 0.25)
     bands = max(_BANDS, min(2 * theta.shape[1], 400) // directions.shape[1])
-    equations = (
-        Equations(problems, functools.partial(_band_means, trim, bands), directions) for trim in trims
-    )
-    fits = [each.solve(theta, 1e-3, 200)[0] for each in equations]
+
+    def solve(view: Problems, trim: float, begin: np.ndarray) -> np.ndarray:
+        return Equations(view, functools.partial(_band_means, trim, bands), directions).solve(
+            begin, 1e-3, 200
+        )[0]
+
+    # While one column is far too wide it drowns the others in every direction that mixes them.
+    begin = theta if problems.by_column is problems else solve(problems.by_column, trims[0], theta)
+    fits = [solve(problems, trim, begin) for trim in trims]
     gap = np.minimum(np.abs(problems.simulate(fits[0]) - problems.simulate(fits[1])), 2).mean(axis=(1, 2))
     # Fits that disagree may lie on different hills, and only the summits tell which is higher.
     if not problems.layout.flexible and len(rows := np.flatnonzero(gap > 0.4)):

@@ -34,6 +34,12 @@ def center_and_spread(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return center, np.where(spread > 0, spread, np.where(center != 0, np.abs(center), 1.0))
 
 
+def standardized_center_and_spread(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The same for values of about unit size, where a tiny spread is rounding error on a constant."""
+    center, spread = center_and_spread(values)
+    return center, np.maximum(spread, 0.05)
+
+
 def column_units(values: np.ndarray) -> Units:
     """Units in which each column of ``values`` has median 0 and spread 1."""
     center, spread = center_and_spread(values)
@@ -49,9 +55,10 @@ def standard_units(values: np.ndarray) -> Units:
         scaled = units.apply(values)
         scaled *= np.sqrt(closeness(scaled / 2))
         variances, axes = np.linalg.eigh(scaled.mT @ scaled)
-        variances = np.maximum(variances / variances[:, -1:], 1e-4)
+        variances = np.maximum(variances / variances[:, -1:], 1e-2)
         matrix = units.matrix @ (axes / np.sqrt(np.nan_to_num(variances, nan=1.0))[:, None]) @ axes.mT
-        units = Units(units.center, matrix / center_and_spread((values - units.center) @ matrix)[1])
+        spread = standardized_center_and_spread((values - units.center) @ matrix)[1]
+        units = Units(units.center, matrix / spread)
     return units
 
 
