@@ -13,8 +13,7 @@ from ts_ppl.labels import Shapes, entry_names
 from ts_ppl.model.problem import Problem
 from ts_ppl.seeds import key_words
 
-_FIRST_ROUNDS, _MAX_ROUNDS = 8, 4096
-_MAX_STORED = 2**25  # entries of information matrices, over all rounds
+_REPLICATES, _MAX_ROUNDS = 8, 512  # independent estimates, and the rounds that each may average
 
 
 class Average(NamedTuple):
@@ -97,6 +96,12 @@ def _combine(rounds: list[Round], targets: Shapes) -> Average:
     return Average(each.mean(0), first.jacobian, influence @ slopes.T, error)
 
 
+def _updated(mean: Round, new: Round, count: int) -> Round:
+    """The mean of ``count`` rounds, from the last of them and the mean of the others."""
+    fisher, checks = jax.tree.map(lambda old, last: old + (last - old) / count, mean[:2], new[:2])
+    return mean._replace(fisher=fisher, checks=checks)
+
+
 def _covers_the_support(rounds: list[Round], tolerance: float) -> bool:
     """Rounds that all miss a narrow peak agree with each other, but their weights fall short."""
     return all(
@@ -120,23 +125,26 @@ def average(
         raise ModelError(f"No target among {list(problem.targets)} is a function of the parameters alone.")
     point = {name: np.asarray(point[name], float) for name in names}
 
-    def draw(count: int) -> list[Round]:
+    def evaluate(words: np.ndarray) -> Round:
         with jax.enable_x64(True):
-            found = [
-                one_round(problem.program, tuple(targets), inputs, point, words)
-                for words in key_words(rng, count)
-            ]
-        return jax.tree.map(np.asarray, found)
+            return jax.tree.map(np.asarray, one_round(problem.program, tuple(targets), inputs, point, words))
 
-    rounds = draw(1)
+    seeds = key_words(rng, _REPLICATES)
+    rounds = [evaluate(seeds[0])]
     if tolerance is None or not any(sums.inexact for sums in rounds[0].checks.values()):
         return _combine(rounds, targets)
-    rounds += draw(_FIRST_ROUNDS - 1)
-    limit = min(_MAX_ROUNDS, _MAX_STORED // rounds[0].fisher.size)
+    rounds += map(evaluate, seeds[1:])
+    done = 1
     while True:
         result = _combine(rounds, targets)
         _require_zero_scores(rounds)
         precise = (result.error <= tolerance * np.diagonal(result.covariance)).all()
-        if len(rounds) >= limit or (precise and _covers_the_support(rounds, tolerance)):
+        if done >= _MAX_ROUNDS or (precise and _covers_the_support(rounds, tolerance)):
             return result
-        rounds += draw(min(len(rounds), limit - len(rounds)))
+        # The first word shifts the nodes. Putting the new ones midway between the old halves each replicate's
+        # grid, which gains far more than as many independent rounds would.
+        offsets = np.outer((2 * np.arange(done) + 1) * 2**31 // done, [1, 0]).astype(np.uint32)
+        for i, words in enumerate(seeds):
+            for count, offset in enumerate(offsets, start=done + 1):
+                rounds[i] = _updated(rounds[i], evaluate(words + offset), count)
+        done *= 2

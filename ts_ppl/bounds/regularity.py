@@ -12,7 +12,7 @@ from ts_ppl.model.sites import Site
 
 INSTEAD = "ts.assess measures an estimator's error without a bound."
 _MAX_ENTRIES = 2_000
-_MAX_SCORES = 250_000_000  # observations times parameters; the scores are held at once, in 2 GB
+_MAX_SCORES = 100_000_000  # observations times parameters; four nodes of each are held at once, in 3 GB
 
 _checked: WeakKeyDictionary[Problem, str | None] = WeakKeyDictionary()
 

@@ -20,7 +20,7 @@ _ENUMERABLE = (dist.BernoulliProbs, dist.BernoulliLogits, dist.CategoricalProbs,
 class Rule(NamedTuple):
     values: Any  # (nodes, *rows, *event)
     weights: Any  # broadcasts against (nodes, *rows)
-    exact: bool = False
+    exact: bool = False  # for the first two moments of the score
 
 
 def _column(values: Any, rows: tuple[int, ...]) -> Any:
@@ -53,6 +53,14 @@ def _over_counts(law: dist.Distribution, rows: tuple[int, ...], count: int, shif
     return Rule(values, mass * position * width * spacing)
 
 
+def _linear_score(law: dist.Distribution, rows: tuple[int, ...], top: Any) -> Rule:
+    """Where the score is linear in the count, two counts that match its variance are exact."""
+    top, mean = jnp.broadcast_to(jnp.maximum(top, 1), rows), law.mean
+    # Without variance, as for a binomial count out of no trials, there is no information.
+    weights = jnp.where(law.variance == 0, 0.0, law.variance / top / jnp.stack([mean + 0 * top, top - mean]))
+    return Rule(jnp.stack([0 * top, top]), weights, exact=True)
+
+
 def _has_moments(law: dist.Distribution) -> bool:
     try:
         jax.eval_shape(lambda: (law.mean, law.variance))
@@ -66,6 +74,10 @@ def choose_rule(law: dist.Distribution, rows: tuple[int, ...], count: int, shift
     if type(law) is dist.Normal:  # three Gauss-Hermite nodes are exact for products of its scores
         nodes = _column(np.array([-(3**0.5), 0, 3**0.5]), rows)
         return Rule(law.loc + law.scale * nodes, _column(np.array([1, 4, 1]) / 6, rows), exact=True)
+    if type(law) is dist.Poisson:
+        return _linear_score(law, rows, jnp.ceil(2 * law.rate))
+    if type(law) in (dist.BinomialProbs, dist.BinomialLogits):
+        return _linear_score(law, rows, law.total_count)
     if isinstance(law, _ENUMERABLE):
         outcomes = 2 if law.support is dist.constraints.boolean else jnp.shape(law.probs)[-1]
         values = jnp.broadcast_to(_column(np.arange(outcomes), rows), (outcomes, *rows))
