@@ -29,7 +29,7 @@ def moments(values, log_weights):
 
 def on_grid(log_density, box, sizes):
     """Midpoints (axes, points) of the last of a series of grids that close in on the mass, and their heights."""
-    box = np.array(box, float)
+    box = whole = np.array(box, float)
     for size in sizes:
         cell = (box[:, 1] - box[:, 0]) / size
         axes = [low + (np.arange(size) + 0.5) * width for low, width in zip(box[:, 0], cell, strict=True)]
@@ -41,7 +41,7 @@ def on_grid(log_density, box, sizes):
         heights = np.nan_to_num(np.concatenate(parts), nan=-np.inf, neginf=-np.inf)
         held = points[:, heights > heights.max() - 16]
         box = np.clip(
-            np.stack([held.min(1) - 1.5 * cell, held.max(1) + 1.5 * cell], 1), box[:, :1], box[:, 1:]
+            np.stack([held.min(1) - 1.5 * cell, held.max(1) + 1.5 * cell], 1), whole[:, :1], whole[:, 1:]
         )
     return points, heights
 
@@ -96,9 +96,14 @@ def ma2(rng):
         theta1, theta2 = rng.uniform(-2, 2), rng.uniform(-1, 1)
     y = np.convolve(rng.normal(size=202), [1, theta1, theta2], "valid")
 
-    def log_density(across, theta2):  # by the innovations algorithm, on the triangle stretched to a square
-        theta1 = across * (1 + theta2)
-        total, variances, errors, previous = np.log1p(theta2), (np.inf, np.inf), (0.0, 0.0), 0.0
+    def place(across, up):
+        """The triangle stretched to a square, with its edges magnified: the likelihood is sharpest there."""
+        return {"theta1": np.sin(across) * (1 + np.sin(up)), "theta2": np.sin(up)}
+
+    def log_density(across, up):  # by the innovations algorithm
+        theta1, theta2 = place(across, up).values()
+        total = np.log((1 + theta2) * np.cos(across) * np.cos(up))
+        variances, errors, previous = (np.inf, np.inf), (0.0, 0.0), 0.0
         lag0, lag1 = 1 + theta1**2 + theta2**2, theta1 * (1 + theta2)
         for value in y:
             far, cross = theta2 / variances[1], lag1 - previous * theta2
@@ -109,8 +114,8 @@ def ma2(rng):
             variances, errors = (variance, variances[0]), (error, errors[0])
         return total
 
-    (across, theta2), heights = on_grid(log_density, [(-1, 1), (-1, 1)], (48, 48, 112))
-    return y, *moments({"theta1": across * (1 + theta2), "theta2": theta2}, heights)
+    points, heights = on_grid(log_density, [(-np.pi / 2, np.pi / 2)] * 2, (64, 48, 48, 96))
+    return y, *moments(place(*points), heights)
 
 
 def importance(log_density, proposals, shares, rng, most=30):

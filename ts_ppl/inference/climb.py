@@ -108,6 +108,28 @@ def newton(
 
 
 @np.errstate(all="ignore")
+def widened(target: Target, peaks: Climbers) -> np.ndarray:
+    """The frames, stretched wherever the density falls more slowly than the curvature at the peak says.
+
+    At a kink that curvature is far too large, and a proposal built on it would miss most of the mode's mass.
+    """
+    frames, active = peaks.frames.copy(), np.flatnonzero(peaks.converged)
+    for _ in range(6):
+        if not active.size:
+            break
+        now = peaks[active]
+        now.frames = frames[active]
+        curvature = derivatives(target, now, 1.5)[1]
+        curvature[~(np.abs(curvature) < 1e100).all((1, 2))] = np.eye(target.dimension)
+        bends, axes = np.linalg.eigh(curvature)
+        # A large or negative eigenvalue comes from a curved ridge, about which the others say nothing.
+        wide = (bends[:, 0] < 0.5) & (bends[:, 0] > -0.25) & (bends[:, -1] < 4)
+        frames[active[wide]] = (now.frames @ axes / np.sqrt(np.clip(bends, 0.1, 1))[:, None])[wide]
+        active = active[wide]
+    return frames
+
+
+@np.errstate(all="ignore")
 def evolve(target: Target, start: Climbers, rng: np.random.Generator, *, tolerance: float) -> Climbers:
     """Climb by ranks alone, which copes with kinks and with cliffs, where the support ends.
 

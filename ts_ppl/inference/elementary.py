@@ -4,6 +4,7 @@ In float64 XLA calls the C library for these one value at a time, which is most 
 likelihood. The forms here use only arithmetic and ``exp``, and agree with the library's to rounding error.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -32,19 +33,56 @@ def log(x: Any) -> Any:
     return jnp.where(x > 0, jnp.where(x < np.inf, result, np.inf), jnp.where(x == 0, -np.inf, np.nan))
 
 
-def power(x: Any, y: Any) -> Any:
-    size = jnp.exp(y * log(jnp.abs(x)))
-    half = y / 2
+def log1p(x: Any) -> Any:
+    """The second term restores what rounding 1 + x has lost. The max keeps XLA from cancelling it."""
+    total = 1 + x
+    return log(total) + jnp.where(jnp.abs(x) < 0.5, (x - (jnp.maximum(total, 0.25) - 1)) * (1 - x), 0.0)
+
+
+def power(x: Any, y: Any, ratio: Sequence[Any] | None = None) -> Any:
+    """``ratio`` holds x's numerator and denominator, whose logs are few if they broadcast against each other."""
+    if ratio is None:
+        log_size, negative = log(jnp.abs(x)), x < 0
+    else:
+        log_size, negative = jnp.log(abs(ratio[0])) - jnp.log(abs(ratio[1])), (ratio[0] < 0) ^ (ratio[1] < 0)
+    size, half = jnp.exp(y * log_size), y / 2
     sign = jnp.where(jnp.floor(y) != y, np.nan, jnp.where(jnp.floor(half) == half, 1.0, -1.0))
-    return jnp.where((y == 0) | (x == 1), 1.0, jnp.where(x < 0, sign * size, size))
+    return jnp.where(
+        (y == 0) | (log_size == 0) & ~negative, 1.0, jnp.where(negative & (size != 0), sign * size, size)
+    )
 
 
-_FORMS = {"log": log, "pow": power}
+_LOGS = {"log": log, "log1p": log1p}
+_REDUCTIONS = {"reduce_sum": lax.add, "reduce_max": lax.max}
 
 
-def run_vectorised(traced: ClosedJaxpr, arguments: Sequence[Any]) -> list[Any]:
+def _vectorised(name: str, inputs: list[Any], params: dict[str, Any], ratios: dict[int, Any]) -> Any:
+    """The result of one operation on large float64 arrays, or None to leave it to XLA."""
+    if name in _LOGS:
+        return _LOGS[name](*inputs)
+    if name == "pow" and np.ndim(inputs[1]):  # XLA has better forms for a fixed exponent
+        return power(*inputs, ratios.get(id(inputs[0]), (None, None))[1])  # type: ignore[call-arg]
+    if name == "div" and 4 * max(map(np.size, inputs)) < math.prod(
+        np.broadcast_shapes(*map(np.shape, inputs))
+    ):
+        result = lax.div(*inputs)
+        ratios[id(result)] = result, inputs
+        return result
+    # A short last axis, such as a mixture's components, keeps the loop over the data from being vectorised.
+    if (
+        name in _REDUCTIONS
+        and tuple(params["axes"]) == (inputs[0].ndim - 1,)
+        and 0 < inputs[0].shape[-1] <= 4
+    ):
+        return functools.reduce(_REDUCTIONS[name], [inputs[0][..., i] for i in range(inputs[0].shape[-1])])
+    return None
+
+
+def run_vectorised(
+    traced: ClosedJaxpr, arguments: Sequence[Any], ratios: dict[int, Any] | None = None
+) -> list[Any]:
     """The outputs of ``traced`` on flat ``arguments``. Not for differentiation: trace the derivative."""
-    jaxpr = traced.jaxpr
+    jaxpr, ratios = traced.jaxpr, {} if ratios is None else ratios
     known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*traced.consts, *arguments], strict=True))
 
     def read(operands: Sequence[Any]) -> list[Any]:
@@ -52,15 +90,13 @@ def run_vectorised(traced: ClosedJaxpr, arguments: Sequence[Any]) -> list[Any]:
 
     for equation in jaxpr.eqns:
         name, inputs = equation.primitive.name, read(equation.invars)
+        worthwhile = sum(map(_size, equation.outvars)) >= _WORTHWHILE and all(
+            getattr(operand.aval, "dtype", None) == np.float64 for operand in equation.invars
+        )
         if name in _CALLS:
-            outputs = run_vectorised(equation.params[_CALLS[name]], inputs)
-        elif (
-            name in _FORMS
-            and _size(equation.outvars[0]) >= _WORTHWHILE
-            and all(operand.aval.dtype == np.float64 for operand in equation.invars)  # type: ignore[attr-defined]
-            and np.ndim(inputs[-1])  # XLA has better forms for a fixed exponent
-        ):
-            outputs = [_FORMS[name](*inputs)]
+            outputs = run_vectorised(equation.params[_CALLS[name]], inputs, ratios)
+        elif worthwhile and (output := _vectorised(name, inputs, equation.params, ratios)) is not None:
+            outputs = [output]
         else:
             outputs = equation.primitive.bind(*inputs, **equation.params)
             outputs = outputs if equation.primitive.multiple_results else [outputs]

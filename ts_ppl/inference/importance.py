@@ -27,20 +27,22 @@ def weigh(
     from arviz_stats.base import array_stats
 
     weights, pareto_k = normalised(log_weights), np.nan
-    possible = np.isfinite(log_weights)
+    # Smoothing can hide the one large weight that shows a missed region, so the raw weights are judged too.
+    ess, largest, possible = 1 / (weights**2).sum(), weights.max(), np.isfinite(log_weights)
     if possible.sum() >= 25 and (log_weights >= log_weights.max() - 1e-9).sum() < 5:  # else no tail to fit
         with np.errstate(all="ignore"):
             smoothed, pareto_k = array_stats.psislw(-log_weights[possible])  # it negates its input
         if not given and np.isfinite(smoothed.max()):
             weights[possible] = normalised(smoothed)
-    ess, reason = 1 / (weights**2).sum(), ""
+    ess, reason = min(ess, 1 / (weights**2).sum()), ""
     if ess < _LEAST_ESS:
         reason = f"The weights have collapsed: {len(weights):,} draws are worth {ess:.1f} independent ones."
     elif pareto_k > _WORST_K:
         reason = f"A few draws carry too much of the weight (Pareto k is {pareto_k:.2f}, above {_WORST_K})."
     if reason:
         reason += " Pass more draws, or leave out draws= so that they adapt." if given else " Try ts.nuts."
-    return Sample(target, member, METHOD, points, values, weights, ess, {"pareto_k": float(pareto_k)}, reason)
+    diagnostics = {"pareto_k": float(pareto_k), "largest_weight": float(largest)}
+    return Sample(target, member, METHOD, points, values, weights, ess, diagnostics, reason)
 
 
 def _quality(sample: Sample) -> tuple[bool, float]:
@@ -95,11 +97,9 @@ def adapt(
 
 def _is_good(sample: Sample, number: int) -> bool:
     """Stricter than reliable, since one more round is cheap. Later rounds have more draws and settle for less."""
-    count = len(sample.weights)
+    count, found = len(sample.weights), sample.diagnostics
     enough = sample.ess > (0.5 if number < 2 else 0.2) * count
-    return (
-        enough and sample.weights.max() < max(0.01, 10 / count) and not sample.diagnostics["pareto_k"] > 0.6
-    )
+    return enough and found["largest_weight"] < max(0.01, 10 / count) and not found["pareto_k"] > 0.6
 
 
 def _contradicts(new: Sample, old: Sample) -> bool:

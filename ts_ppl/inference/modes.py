@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ts_ppl.inference.climb import Climbers, evolve, newton
+from ts_ppl.inference.climb import Climbers, evolve, newton, widened
 from ts_ppl.inference.starts import candidates, spread_out
 from ts_ppl.inference.target import Target
 
@@ -70,19 +70,57 @@ def _round(
     starts = Climbers(*flat, frames, np.zeros(len(frames), bool))
     ends = newton(target, starts)
 
-    # Newton's method stalls on kinks and cliffs. Follow up the stalled climbs that could still matter.
-    heights, converged = ends.heights.reshape(-1, count), ends.converged.reshape(-1, count)
-    bar = np.where(converged, heights, -np.inf).max(1, keepdims=True) - _NEGLIGIBLE
-    stalled = ~converged & (heights > bar)
-    if (rough := np.flatnonzero(stalled)).size and target.dimension <= 20:
-        restart = ends[rough]
-        restart.frames = starts.frames[rough] / 100
-        ends[rough] = evolve(target, restart, rng, tolerance=1.0)
-    kept = converged | stalled
+    kept = _follow_up(target, starts, ends, count, rng)
+    _drop_repeats(ends, kept, count)
+    ends.frames[kept] = widened(target, ends[kept])
     return (
         [starts[i * count : (i + 1) * count] for i in range(len(members))],
-        [ends[i * count + np.flatnonzero(kept[i])] for i in range(len(members))],
+        [ends[i * count + np.flatnonzero(own)] for i, own in enumerate(kept.reshape(-1, count))],
     )
+
+
+def _near(ends: Climbers, leaders: np.ndarray, count: int, sds: float) -> tuple[np.ndarray, np.ndarray]:
+    """The indices (P, count) of the climbs on each leader's data set, and whether they ended near it."""
+    fellows = leaders[:, None] // count * count + np.arange(count)
+    with np.errstate(all="ignore"):
+        offsets = ends.points[fellows] - ends.points[leaders, None]
+        return fellows, (np.linalg.solve(ends.frames[leaders], offsets.mT) ** 2).sum(1) < sds**2
+
+
+def _highest(ends: Climbers, among: np.ndarray, count: int) -> np.ndarray:
+    """The index of each data set's highest climb ``among`` those marked, if it has any."""
+    best = np.where(among, ends.heights, -np.inf).reshape(-1, count).argmax(1) + np.arange(
+        0, len(ends), count
+    )
+    return best[among[best]]
+
+
+def _follow_up(
+    target: Target, starts: Climbers, ends: Climbers, count: int, rng: np.random.Generator
+) -> np.ndarray:
+    """Newton's method stalls on kinks and cliffs. Finish the climbs that could matter; mark those to keep."""
+    with np.errstate(all="ignore"):
+        sound = np.isfinite(ends.heights + np.linalg.slogdet(ends.frames)[1])
+    kept, stalled = ends.converged & sound, ~ends.converged & np.isfinite(ends.heights)
+    for _ in range(4):
+        tops = np.where(kept, ends.heights, -np.inf).reshape(-1, count).max(1)
+        stalled &= ends.heights > np.repeat(tops, count) - _NEGLIGIBLE
+        if not (leaders := _highest(ends, stalled, count)).size:
+            break
+        restart = ends[leaders]
+        restart.frames = starts.frames[leaders] / 100
+        ends[leaders] = evolve(target, restart, rng, tolerance=1.0) if target.dimension <= 20 else restart
+        fellows, near = _near(ends, leaders, count, 5)
+        kept[leaders], stalled[fellows[near]], stalled[leaders] = True, False, False
+    return kept
+
+
+def _drop_repeats(ends: Climbers, kept: np.ndarray, count: int) -> None:
+    left = kept & ends.converged
+    while (leaders := _highest(ends, left, count)).size:
+        fellows, near = _near(ends, leaders, count, 1)
+        kept[fellows[near]] = left[fellows[near]] = False
+        kept[leaders], left[leaders] = True, False
 
 
 def without_search(target: Target, members: np.ndarray, rng: np.random.Generator) -> list[Modes]:

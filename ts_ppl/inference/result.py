@@ -86,8 +86,9 @@ class Posterior:
     def diagnostics(self) -> dict[str, Any]:
         """The diagnostics of the route taken. In a batch those of another route are NaN.
 
-        Weights have ``pareto_k``. NUTS has ``r_hat``, ``ess_tail``, ``divergences``, ``bfmi`` and
-        ``target_accept_prob``. ``modes`` counts the modes found with a thousandth of the largest one's mass.
+        Weights have ``pareto_k`` and ``largest_weight``. NUTS has ``r_hat``, ``ess_tail``, ``divergences``,
+        ``bfmi`` and ``target_accept_prob``. ``modes`` counts the modes found that have at least a thousandth
+        of the heaviest one's mass.
         """
         names = dict.fromkeys(name for sample in self.samples.values() for name in sample.diagnostics)
         return {n: self._each(lambda s, n=n: s.diagnostics.get(n, np.nan), np.nan) for n in names}  # type: ignore[misc]
