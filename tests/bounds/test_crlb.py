@@ -282,3 +282,28 @@ def test_models_without_a_bound_are_refused(body, message):
     )
     with pytest.raises(ts.ModelError, match=message):
         ts.crlb(problem, {site.name: 2.5 for site in problem.program.latents})
+
+
+def test_a_python_loop_gives_the_same_bound_as_a_scan():
+    @ts.simulator
+    def series(y):
+        phi, previous = numpyro.sample("phi", dist.Uniform(-1, 1)), 0.0
+        for i, observed in enumerate(y):
+            previous = numpyro.sample(f"y{i}", dist.Normal(phi * previous), obs=observed)
+
+    variances = (1 - 0.25 ** np.arange(5)) / 0.75
+    bound = ts.crlb(series.bind(np.zeros(5)), {"phi": 0.5})
+    assert bound.variance["phi"] == pytest.approx(1 / variances.sum(), rel=0.007)
+
+
+def test_non_centred_effects_never_give_a_conditional_bound():
+    @ts.simulator(targets=["sd"])
+    def groups(y):
+        effects = numpyro.sample("tau", dist.HalfNormal()) * numpyro.sample("z", dist.Normal().expand([2]))
+        numpyro.sample(
+            "y", dist.Normal(effects[np.arange(40) % 2], numpyro.sample("sd", dist.HalfNormal())), obs=y
+        )
+
+    for at in ({"tau": 1, "sd": 1}, {"tau": 1, "sd": 1, "z": [1, 2]}):
+        with pytest.raises(ts.ModelError, match="random effects"):
+            ts.crlb(groups.bind(np.zeros(40)), at)

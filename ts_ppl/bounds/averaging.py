@@ -32,7 +32,7 @@ def bounded_targets(problem: Problem) -> Shapes:
 
 def _require_possible(rounds: list[Round]) -> None:
     found = rounds[0]
-    for name, valid in found.valid.items():
+    for name, valid in (found.inside | {name: not own.invalid for name, own in found.checks.items()}).items():
         if not valid:
             raise ModelError(
                 f"The point in at= is impossible for site {name!r}: it breaks a constraint, such as a "
@@ -40,12 +40,12 @@ def _require_possible(rounds: list[Round]) -> None:
             )
     for name, sums in found.checks.items():
         lost = np.mean([other.checks[name].lost for other in rounds])
-        if not found.regular[name]:
+        if sums.irregular:
             raise ModelError(
                 f"Site {name!r} has infinite information at this point: its support depends on a parameter, "
                 f"and its density vanishes too slowly there (GEV: concentration <= -0.5). {INSTEAD}"
             )
-        if not (lost <= 1e-4 * sums.count and np.isfinite(sums.fisher).all()):
+        if not (lost <= 1e-4 * sums.count and np.isfinite(sums.squares).all()):
             raise ModelError(
                 f"The log-likelihood of site {name!r} has no finite gradient at this point. "
                 "Choose a point inside the parameter space, away from its edge."
@@ -56,7 +56,7 @@ def _require_zero_scores(rounds: list[Round]) -> None:
     """Catches what no trace shows: a custom distribution with a moving support, or with a wrong sampler."""
     for name, first in rounds[0].checks.items():
         scores = np.array([found.checks[name].score for found in rounds])
-        spread = np.sqrt(first.count * np.mean([found.checks[name].fisher for found in rounds], axis=0))
+        spread = np.sqrt(first.count * np.mean([found.checks[name].squares for found in rounds], axis=0))
         if (np.abs(scores.mean(0)) > 0.05 * spread + 10 * scores.std(0) / np.sqrt(len(rounds))).any():
             raise ModelError(
                 f"The score of site {name!r} does not have mean zero, so the Cramér-Rao bound does not hold. "
@@ -72,6 +72,11 @@ def _inverse(fisher: np.ndarray, found: Round, targets: Shapes) -> np.ndarray:
     eigenvalues, vectors = np.linalg.eigh(fisher / np.outer(scale, scale))
     informed = eigenvalues > 1e-13 * max(eigenvalues[-1], 1) * len(fisher) ** 0.5
     if not informed.all():
+        # An array of nuisance parameters that the data cannot tell apart is how random effects look.
+        targets = {
+            **targets,
+            **{name: (len(s),) for name, s in found.jacobian.items() if len(s) > 1 and name not in targets},
+        }
         slopes = np.concatenate([found.jacobian[name] for name in targets]) / scale
         blind = np.linalg.norm(slopes @ vectors[:, ~informed], axis=1) > 1e-6 * np.linalg.norm(slopes, axis=1)
         if blind.any():
