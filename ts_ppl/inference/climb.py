@@ -139,6 +139,8 @@ def evolve(target: Target, start: Climbers, rng: np.random.Generator, *, toleran
     d = target.dimension
     count = 16 * min(d + 2, 16)
     result = start[np.arange(len(start))]
+    if d > 20:  # the cloud would need thousands of rounds to learn its shape
+        return result
     centres, calm = result.points.copy(), np.zeros(len(start), int)
     active = np.flatnonzero(np.isfinite(start.heights))
     for _ in range(300):
@@ -166,3 +168,14 @@ def evolve(target: Target, start: Climbers, rng: np.random.Generator, *, toleran
         result[active] = now
         active = active[(calm[active] < 4) & (np.abs(now.frames) < 1e100).all((1, 2))]
     return result
+
+
+def ascend(target: Target, starts: Climbers, rng: np.random.Generator) -> Climbers:
+    """Climb to full precision from starts that are already near a maximum."""
+    ends = newton(target, starts, tolerance=1e-4)
+    smooth = np.flatnonzero(ends.converged)
+    ends[smooth] = newton(target, ends[smooth], step=0.01, tolerance=1e-7)
+    restart = ends[rough := ~ends.converged]
+    restart.frames = starts.frames[rough]
+    ends[rough] = evolve(target, restart, rng, tolerance=1e-8)
+    return ends

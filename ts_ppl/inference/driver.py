@@ -58,7 +58,7 @@ def solve_each(
         for group in groups:
             program = group.problem.program
             width = program.num_free + sum(program.sites[name].size for name in shapes)
-            terms = sum(site.size for site in program.of_kind("data", "factor"))
+            terms = 1 + sum(site.size for site in program.of_kind("data"))
             share = int(
                 np.clip(min(2**22 // (draws * width + 8 * program.num_free**2), 2**18 // terms), 1, most)
             )

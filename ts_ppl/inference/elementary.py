@@ -46,10 +46,9 @@ def power(x: Any, y: Any, ratio: Sequence[Any] | None = None) -> Any:
     else:
         log_size, negative = jnp.log(abs(ratio[0])) - jnp.log(abs(ratio[1])), (ratio[0] < 0) ^ (ratio[1] < 0)
     size, half = jnp.exp(y * log_size), y / 2
-    sign = jnp.where(jnp.floor(y) != y, np.nan, jnp.where(jnp.floor(half) == half, 1.0, -1.0))
-    return jnp.where(
-        (y == 0) | (log_size == 0) & ~negative, 1.0, jnp.where(negative & (size != 0), sign * size, size)
-    )
+    fractional = jnp.where(jnp.abs(log_size) < np.inf, np.nan, 1.0)
+    sign = jnp.where(jnp.floor(y) != y, fractional, jnp.where(jnp.floor(half) == half, 1.0, -1.0))
+    return jnp.where((y == 0) | (log_size == 0) & ~negative, 1.0, jnp.where(negative, sign * size, size))
 
 
 _LOGS = {"log": log, "log1p": log1p}

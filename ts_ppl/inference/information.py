@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ts_ppl.inference.climb import Climbers, derivatives
+from ts_ppl.inference.climb import Climbers, ascend, derivatives
 from ts_ppl.inference.target import Target, target_shapes
 from ts_ppl.labels import entry_names, flatten
 
@@ -51,43 +51,61 @@ def _fall(target: Target, at: Climbers, step: float) -> np.ndarray:
     return (at.heights[:, None] - target(at.members, at.points[:, None] + offsets)).reshape(len(at), 2, -1)
 
 
-def _reframed(target: Target, at: Climbers, step: float, rounds: int, least: float) -> np.ndarray:
-    """Fits the frames to the curvature over ``step``. Returns the last eigenvalues; those below ``least`` are left alone."""
-    for _ in range(rounds):
-        curvature = derivatives(target, at, step)[1]
-        curvature[~np.isfinite(curvature).all((1, 2))] = 4 * np.eye(target.dimension)
-        bends, axes = np.linalg.eigh(curvature)
-        at.frames = at.frames @ axes / np.sqrt(np.where(bends > least, bends, 1.0))[:, None]
-    return bends
+def _curvature(target: Target, at: Climbers, step: float) -> tuple[np.ndarray, np.ndarray]:
+    """The eigenvalues of the curvature over ``step``, least first, and the frames turned to its axes."""
+    curvature = derivatives(target, at, step)[1]
+    curvature[~(np.abs(curvature) < 1e200).all((1, 2))] = 4 * np.eye(target.dimension)
+    bends, axes = np.linalg.eigh(curvature)
+    return bends, at.frames @ axes
+
+
+def _on_ridge(target: Target, at: Climbers, rng: np.random.Generator) -> np.ndarray:
+    """Do climbs from either side along the frames' first column reach the same height somewhere else?"""
+    probes = at[np.repeat(np.arange(len(at)), 2)]
+    origins, tops = probes.points, probes.heights
+    probes.points = origins + probes.frames[..., 0] * np.tile([[1], [-1]], (len(at), 1))
+    probes.heights = target(probes.members, probes.points[:, None])[:, 0]
+    ends = ascend(target, probes, rng)
+    moved = np.linalg.norm(np.linalg.solve(probes.frames, (ends.points - origins)[..., None]), axis=(1, 2))
+    return ((moved > 0.5) & (np.abs(ends.heights - tops) < 1e-4)).reshape(-1, 2).any(1)
+
+
+def _irregular(target: Target, at: Climbers, rng: np.random.Generator) -> tuple[np.ndarray, ...]:
+    """For maxima that may not be smooth and strict: their frames, flat columns, cliffs, and further rises."""
+    cliff = np.isinf(_fall(target, at, 1e-3)).any((1, 2))
+    bends, at.frames = _curvature(target, at, 0.003)
+    ridge = _on_ridge(target, at, rng)
+    flat = ridge[:, None] & (bends <= np.maximum(bends[:, :1], 0.02))
+    at.frames /= np.sqrt(np.where(ridge[:, None] & ~flat, bends, 1.0))[:, None]
+    # A kink has no curvature of its own, so measure it over a whole standard error.
+    if (kinked := ~ridge & ~cliff).any():
+        for _ in range(5):
+            bends, frames = _curvature(target, at[kinked], 1.0)
+            at.frames[kinked] = frames / np.sqrt(np.clip(bends, 1e-2, 1e4))[:, None]
+    return at.frames, flat, cliff, (_fall(target, at, 0.1) < -1e-3).any((1, 2))
 
 
 @np.errstate(all="ignore")
-def examine(target: Target, best: Climbers, scales: np.ndarray, others: Climbers) -> list[Peak]:
+def examine(
+    target: Target, best: Climbers, scales: np.ndarray, others: Climbers, rng: np.random.Generator
+) -> list[Peak]:
     """A Peak for each of ``best``. ``others`` holds all the maxima that were found.
 
-    ``scales`` are the posterior's frames: the yardstick for flatness where the likelihood has none of its own.
+    ``scales`` are the posterior's frames: the yardstick where the likelihood has none of its own.
     """
     count, dimension = best.points.shape
     flat, cliff, rising = np.zeros((count, dimension), bool), np.zeros(count, bool), np.zeros(count, bool)
-    # A curved ridge, or a plateau beside a bound, bends over a long step but not over a short one.
-    smooth = np.flatnonzero(best.converged)
-    if smooth.size:
-        finer = best[smooth]
-        bends = _reframed(target, finer, 0.003, 1, 0.5)
-        best.converged[smooth] = ((bends > 0.5) & (bends < 2)).all(1)
-    if (rough := np.flatnonzero(~best.converged)).size:
-        best.frames[rough] = scales[rough]
-        own = best[rough]
-        cliff[rough] = np.isinf(_fall(target, own, 1e-3)).any((1, 2))
-        flat[rough] = _reframed(target, own, 0.003, 1, 1e-3) <= 1e-3
-        # A kink has no curvature of its own, so measure it over a whole standard error.
-        kinked = ~flat[rough].any(1) & ~cliff[rough]
-        if kinked.any():
-            wide = best[rough[kinked]]
-            _reframed(target, wide, 1.0, 4, 1e-3)
-            own[kinked] = wide
-        rising[rough] = (_fall(target, own, 0.1) < -1e-3).any((1, 2))
-        best[rough] = own
+    # A curved ridge, or the plateau beside a bound, can pass for a strict maximum. It then bends differently
+    # over a shorter step, or looks far wider than the posterior.
+    bends = _curvature(target, best, 0.003)[0]
+    smooth = best.converged & ((bends > 0.8) & (bends < 1.25)).all(1)
+    wide = np.abs(np.linalg.solve(scales, best.frames)).max((1, 2)) > 2
+    if (doubtful := np.flatnonzero(wide | ~smooth)).size:
+        own = best[doubtful]
+        own.frames = scales[doubtful]
+        frames, flat[doubtful], cliff[doubtful], rising[doubtful] = _irregular(target, own, rng)
+        smooth &= ~flat.any(1)
+        best.frames[doubtful] = np.where(smooth[doubtful, None, None], best.frames[doubtful], frames)
 
     offsets = _PROBE * np.concatenate([np.zeros((count, 1, dimension)), best.frames.mT, -best.frames.mT], 1)
     around = target.with_values(best.members, best.points[:, None] + offsets)[1]

@@ -8,7 +8,7 @@ import numpy as np
 
 from ts_ppl.errors import ModelError, ReliabilityWarning
 from ts_ppl.estimate import Estimate, Intervals
-from ts_ppl.inference.climb import Climbers, evolve, newton
+from ts_ppl.inference.climb import Climbers, ascend
 from ts_ppl.inference.driver import check_dimension, describe_doubts, solve_each
 from ts_ppl.inference.information import Peak, examine
 from ts_ppl.inference.modes import find_modes
@@ -88,17 +88,10 @@ def _solve(group: Group, members: np.ndarray, rng: np.random.Generator) -> list[
     if not len(starts):
         return [None] * len(members)
     starts.heights = target(starts.members, starts.points[:, None])[:, 0]
-    ends = newton(target, starts, tolerance=1e-4)
-    smooth = np.flatnonzero(ends.converged)
-    ends[smooth] = newton(target, ends[smooth], step=0.01, tolerance=1e-7)
-    if (rough := ~ends.converged).any() and target.dimension <= 20:
-        restart = ends[rough]
-        restart.frames = starts.frames[rough]
-        ends[rough] = evolve(target, restart, rng, tolerance=1e-8)
-
+    ends = ascend(target, starts, rng)
     order = np.lexsort((-ends.heights, ends.members))
     best = order[np.diff(ends.members[order], prepend=-1) > 0]
-    peaks = {peak.member: peak for peak in examine(target, ends[best], starts.frames[best], ends)}
+    peaks = {peak.member: peak for peak in examine(target, ends[best], starts.frames[best], ends, rng)}
     return [peaks.get(member) for member in members.tolist()]
 
 

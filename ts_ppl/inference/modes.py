@@ -109,7 +109,7 @@ def _follow_up(
             break
         restart = ends[leaders]
         restart.frames = starts.frames[leaders] / 100
-        ends[leaders] = evolve(target, restart, rng, tolerance=1.0) if target.dimension <= 20 else restart
+        ends[leaders] = evolve(target, restart, rng, tolerance=1.0)
         fellows, near = _near(ends, leaders, count, 5)
         kept[leaders], stalled[fellows[near]], stalled[leaders] = True, False, False
     return kept
