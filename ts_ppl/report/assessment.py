@@ -1,0 +1,231 @@
+"""``assess``: the errors of estimators on fresh simulations, beside the Cramér-Rao bound."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from html import escape
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from ts_ppl.bounds.bound import crlb, rough_variances
+from ts_ppl.bounds.point import Values, latent_values
+from ts_ppl.bounds.regularity import parameters
+from ts_ppl.errors import ModelError, ReliabilityWarning
+from ts_ppl.estimate import check_probability
+from ts_ppl.labels import Shapes, entry_names, flatten
+from ts_ppl.limits import require_count, require_memory
+from ts_ppl.model.obstacles import require_simulation
+from ts_ppl.model.problem import Problem
+from ts_ppl.progress import progress
+from ts_ppl.report.trials import Method, Trials, as_method, labelled, run
+from ts_ppl.seeds import Seed, generator
+from ts_ppl.simulation import chunks
+from ts_ppl.two_stage import Estimator
+from ts_ppl.two_stage.reader import design_digest
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_STREAM = 0xA55E55  # its own, so that the default seed never replays an estimator's training draws
+_SHOWN = [
+    "method",
+    "point",
+    "parameter",
+    "truth",
+    "bias",
+    "mse",
+    "mse_se",
+    "mse_over_crlb",
+    "coverage",
+    "width",
+]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Assessment:
+    """How estimators did on simulated data.
+
+    Attributes:
+        table: A row for each method, point and parameter.
+        trials: A row for each method, point, parameter and simulated data set.
+        notes: Why a bound is missing, which data sets had no estimate, and which estimators are foreign.
+        prob: The probability of the intervals behind ``coverage`` and ``width``.
+    """
+
+    table: pd.DataFrame
+    trials: pd.DataFrame
+    notes: list[str]
+    prob: float
+
+    def plot_recovery(self, parameters: Sequence[str] | None = None) -> "Figure":
+        """Estimates against true values: a row per method and a column per parameter (the first six)."""
+        from ts_ppl.report import assessment_plots
+
+        return assessment_plots.recovery(self.trials, parameters)
+
+    def plot_risk(self, parameters: Sequence[str] | None = None) -> "Figure":
+        """Mean squared error beside the bound: at each point, or along the true value over the prior."""
+        from ts_ppl.report import assessment_plots
+
+        return assessment_plots.risk(self.trials, parameters)
+
+    def plot_calibration(self, parameters: Sequence[str] | None = None) -> "Figure":
+        """ArviZ's plot of actual minus stated coverage, for intervals of every probability."""
+        from ts_ppl.report import assessment_plots
+
+        return assessment_plots.calibration(self.trials, parameters)
+
+    def _heading(self) -> str:
+        repeats = f"{self.trials['repeat'].max() + 1:,} simulated data sets"
+        where = "from the prior" if (self.table["point"] == "prior").all() else "at each point"
+        return " ".join(
+            [f"Assessment on {repeats} {where}, with {100 * self.prob:g}% intervals.", *self.notes]
+        )
+
+    def _shown(self) -> pd.DataFrame:
+        return self.table[_SHOWN].dropna(axis=1, how="all").set_index(_SHOWN[:3])
+
+    def __repr__(self) -> str:
+        return f"{self._heading()}\n{self._shown().to_string(float_format='{:.3g}'.format, max_rows=60)}"
+
+    def _repr_html_(self) -> str:
+        table = self._shown().to_html(float_format="{:.3g}".format, max_rows=60)
+        return f"<p>{escape(self._heading())}</p>{table}"
+
+
+def _points(problem: Problem, at: Any) -> dict[Any, tuple[Any, Values]]:
+    """By label: the point as it was given, and the latent sites that it fixes."""
+    if at is None:
+        return {"prior": (None, {})}
+    points = (
+        [at]
+        if isinstance(at, Mapping)
+        else at.to_dict("records")
+        if isinstance(at, pd.DataFrame)
+        else list(at)
+    )
+    if not points:
+        raise ValueError("at= is empty. Give a list of points, or leave it out to draw from the prior.")
+    return {i: (point, latent_values(problem, point)) for i, point in enumerate(points)}
+
+
+def _bounds(problem: Problem, point: Any, truth: Values, rng: np.random.Generator) -> Values:
+    """The bound for each simulated data set."""
+    names = [site.name for site in parameters(problem.program)]
+    if point is None or any(name not in latent_values(problem, point) for name in names):
+        return rough_variances(problem, {name: truth[name] for name in names}, rng)
+    count = len(truth[names[0]])
+    return {name: np.broadcast_to(v, (count, *v.shape)) for name, v in crlb(problem, point).variance.items()}
+
+
+def _simulate(
+    problem: Problem, methods: dict[str, Method], given: Values, repeats: int, prob: float, rng: Any, bar: Any
+) -> tuple[Values, dict[str, tuple[Shapes, Trials]]]:
+    """The true values, of the parameters too, and each method's trials. The data are never all held."""
+    names = (*problem.targets, *(site.name for site in parameters(problem.program)))
+    wider = replace(problem, targets=tuple(dict.fromkeys(names)))
+    truths, results = [], []
+    for chunk in chunks(wider, repeats, seed=rng.integers(2**62), given=given):
+        truth = {name: chunk.params[name] for name in problem.targets}
+        truths.append(chunk.params)
+        results.append({label: run(label, m, chunk.data, truth, prob, rng) for label, m in methods.items()})
+        bar.update(len(chunk))
+    return {name: np.concatenate([truth[name] for truth in truths]) for name in wider.targets}, {
+        label: (shapes, Trials(*map(np.concatenate, zip(*(r[label][1] for r in results), strict=True))))
+        for label, (shapes, _) in results[0].items()
+    }
+
+
+def _frame(shapes: Shapes, trials: Trials, bounds: Values) -> pd.DataFrame:
+    count, entries = trials.truth.shape
+    bound = flatten(
+        {n: bounds.get(n, np.full((count, *shape), np.nan)) for n, shape in shapes.items()}, shapes
+    )
+    columns = trials._asdict() | {"flagged": np.repeat(trials.flagged[:, None], entries, 1), "crlb": bound}
+    index = {"parameter": np.repeat(entry_names(shapes), count), "repeat": np.tile(np.arange(count), entries)}
+    return pd.DataFrame(index | {name: values.T.ravel() for name, values in columns.items()})
+
+
+def _summarise(trials: pd.DataFrame) -> pd.DataFrame:
+    error = trials["estimate"] - trials["truth"]
+    groups = trials.assign(
+        error=error,
+        squared=error**2,
+        covered=trials["truth"].between(trials["low"], trials["high"]).astype(float).where(error.notna()),
+        width=trials["high"] - trials["low"],
+        failed=error.isna(),
+    ).groupby(["method", "point", "parameter"], sort=False)
+    means, truth = (
+        groups[["error", "squared", "crlb", "covered", "width", "flagged", "failed"]].mean(),
+        groups["truth"],
+    )
+    columns = {
+        "truth": truth.first().where(truth.min() == truth.max()),
+        "bias": means["error"],
+        "bias_se": groups["error"].sem(),
+        "mse": means["squared"],
+        "mse_se": groups["squared"].sem(),
+        "crlb": means["crlb"],
+        "mse_over_crlb": means["squared"] / means["crlb"].where(means["crlb"] > 0),
+        "coverage": means["covered"],
+    }
+    return pd.DataFrame(columns).join(means[["width", "flagged", "failed"]]).reset_index()
+
+
+def assess(
+    problem: Problem,
+    estimators: Mapping[str, Any],
+    *,
+    at: Sequence[Mapping[str, Any]] | None = None,
+    repeats: int = 1000,
+    prob: float = 0.9,
+    seed: Seed = 0,
+) -> Assessment:
+    """Measure the bias, mean squared error and interval coverage of estimators on fresh simulations.
+
+    Args:
+        problem: The model that the data sets are drawn from. Its own observations play no part.
+        estimators: By label, results of ``ts.train``, or functions of a Batch such as ``ts.mle``.
+            All of them see the same data sets.
+        at: The points to simulate at, each a dict by site; sites left out are drawn from the prior.
+            By default every data set has its own parameters, drawn from the prior.
+        repeats: The number of data sets for each point.
+        prob: The probability of the intervals.
+    """
+    require_simulation(problem)
+    require_count("repeats", repeats, 2)
+    check_probability(prob)
+    methods = {label: as_method(problem, label, e) for label, e in labelled(estimators).items()}
+    if not methods:
+        raise ValueError("estimators is empty. Give at least one, as in {'default': ts.train(problem)}.")
+    points = _points(problem, at)
+    rows = repeats * len(points) * len(methods) * sum(problem.sites[name].size for name in problem.targets)
+    require_memory(400 * rows, f"{rows:,} estimates", "Lower repeats, or name fewer points or targets.")
+    frames: dict[tuple[str, Any], pd.DataFrame] = {}
+    notes = [
+        f"{label!r} was trained for another model, prior or design."
+        for label, estimator in labelled(estimators).items()
+        if isinstance(estimator, Estimator)
+        and estimator.reader.digest not in (None, design_digest(problem, estimator.reader.targets))
+    ]
+    with progress("Assessing", repeats * len(points), "data sets") as bar:
+        for i, (name, (point, given)) in enumerate(points.items()):
+            rng = generator(seed, _STREAM, i)
+            truth, results = _simulate(problem, methods, given, repeats, prob, rng, bar)
+            try:
+                bounds = _bounds(problem, point, truth, rng)
+            except ModelError as error:
+                bounds = {}
+                notes.append(f"No bound: {error}")
+            frames |= {(label, name): _frame(*result, bounds) for label, result in results.items()}
+    ordered = {(label, name): frames[label, name] for label in methods for name in points}
+    trials = pd.concat(ordered, names=["method", "point", None]).reset_index([0, 1]).reset_index(drop=True)
+    for label, share in trials["estimate"].isna().groupby(trials["method"], sort=False).mean().items():
+        if share:
+            notes.append(
+                f"{label!r} gave no estimate for {share:.1%} of the data sets; its figures omit them."
+            )
+            warnings.warn(notes[-1], ReliabilityWarning, stacklevel=2)
+    return Assessment(_summarise(trials), trials, list(dict.fromkeys(notes)), prob)

@@ -1,0 +1,49 @@
+"""What the plots share: colours, plain labels, and the conversion to an image for a page."""
+
+import base64
+import io
+import warnings
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import matplotlib.pyplot as plt
+import numpy as np
+from matplotlib.figure import Figure
+
+INK, GREY = "#1c2733", "#8a96a3"
+# Distinct under the common kinds of colour blindness.
+_PALETTE = ["#0072b2", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9", "#7a6a00"]
+
+
+def colours(labels: Iterable[str]) -> dict[str, str]:
+    return {label: _PALETTE[i % len(_PALETTE)] for i, label in enumerate(labels)}
+
+
+def plain(text: Any) -> str:
+    """The user's text, kept from being read as a formula."""
+    return str(text).replace("$", r"\$")
+
+
+def grid(rows: int, columns: int, height: float = 3.0) -> tuple[Figure, np.ndarray]:
+    figure, axes = plt.subplots(
+        rows, columns, figsize=(3.6 * columns, height * rows), squeeze=False, layout="constrained"
+    )
+    for panel in axes.flat:
+        panel.spines[["top", "right"]].set_visible(False)
+    return figure, axes
+
+
+def legend(figure: Figure, handles: Mapping[str, Any]) -> None:
+    labels = [plain(label) for label in handles]
+    columns = max(int(figure.get_figwidth() // 1.6), 1)
+    figure.legend(list(handles.values()), labels, loc="outside upper center", ncols=columns, frameon=False)
+
+
+def as_data_url(figure: Figure) -> str:
+    """The figure as a PNG for an ``img`` element. Closes the figure."""
+    buffer = io.BytesIO()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # the tables beside it show the name in full
+        figure.savefig(buffer, format="png", dpi=130, facecolor="white", metadata={"Software": None})
+    plt.close(figure)
+    return "data:image/png;base64," + base64.b64encode(buffer.getvalue()).decode()

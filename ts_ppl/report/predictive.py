@@ -1,0 +1,153 @@
+"""The posterior predictive check: do data sets simulated from the fitted model look like the real one?"""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import pandas as pd
+
+from ts_ppl.errors import ModelError
+from ts_ppl.inference import Posterior
+from ts_ppl.model.data_arguments import reads_observations
+from ts_ppl.model.obstacles import simulation_obstacles
+from ts_ppl.model.problem import Problem
+from ts_ppl.model.program import Program
+from ts_ppl.simulation.sampler import Sampler
+
+Values = dict[str, np.ndarray]
+_MOST_DRAWS, _LEAST_DRAWS, _SIMULATED_VALUES = 2000, 200, 2 * 10**7
+_KEPT_DRAWS, _KEPT_VALUES = 200, 2**21
+_CURVES, _CURVE_POINTS = 30, 400
+SERIAL = "lag-1 correlation"
+_FALSE_ALARMS = 0.02  # over all the statistics together
+
+
+class PredictiveCheck(NamedTuple):
+    table: pd.DataFrame  # a row for each site and statistic
+    curves: Values  # by site: the sorted, thinned data, then some replicates likewise
+    replicates: Values  # by site: whole simulated data sets
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _constrain(program: Program, inputs: Any, points: jax.Array) -> Any:
+    def latents(point: jax.Array) -> Any:
+        values = program.density(inputs, point).values
+        return {site.name: values[site.name] for site in program.latents}
+
+    return jax.vmap(latents)(points)
+
+
+def latent_draws(posterior: Posterior) -> Values:
+    """Equally weighted draws of every latent site, in random order."""
+    problem, sample = posterior.problem, posterior.samples[0]
+    picks = np.random.default_rng(0).permutation(sample.resampled(_MOST_DRAWS))
+    if all(site.name in problem.targets for site in problem.program.latents):
+        return {site.name: posterior.draws[site.name][picks] for site in problem.program.latents}
+    with jax.enable_x64(True):
+        return jax.tree.map(np.asarray, _constrain(problem.program, problem.inputs, sample.points[picks]))
+
+
+def _series(problem: Problem, data: Values) -> Values:
+    """By name, ``(data sets, values)`` without masked entries. Sites of one number each are pooled."""
+    series = {}
+    for name, values in data.items():
+        seen = np.broadcast_to(problem.observations[name].mask, values.shape[1:])
+        # Columns go one after another, so that neighbours are neighbouring rows.
+        flat = values.reshape(len(values), -1, order="F")[:, seen.ravel(order="F")].astype(float)
+        if flat.size:
+            series[name] = flat
+    single = [name for name, values in series.items() if values.shape[1] == 1]
+    if len(single) > 4:
+        series[f"{single[0]} to {single[-1]}"] = np.hstack([series.pop(name) for name in single])
+    return series
+
+
+def _statistics(values: np.ndarray, ordered: np.ndarray, discrete: bool) -> Values:
+    size, mean = values.shape[1], values.mean(1)
+    if size < 5:
+        return {"mean": mean}
+    sd = values.std(1)
+    scores = (values - mean[:, None]) / np.where(sd > 0, sd, 1)[:, None]
+    return {
+        "mean": mean,
+        "standard deviation": sd,
+        "skewness": np.vecdot(scores * scores, scores) / size,
+        "minimum": ordered[:, 0],
+        "lower quartile": ordered[:, size // 4],
+        "upper quartile": ordered[:, -1 - size // 4],
+        "maximum": ordered[:, -1],
+        SERIAL: np.vecdot(scores[:, 1:], scores[:, :-1]) / size,
+    } | ({"share of zeros": (values == 0).mean(1)} if discrete else {})
+
+
+def _reduce(problem: Problem, data: Values) -> tuple[pd.DataFrame, Values]:
+    """The statistics of each data set, and its thinned order statistics."""
+    columns: dict[tuple[str, str], np.ndarray] = {}
+    curves = {}
+    for name, values in _series(problem, data).items():
+        ordered, size = np.sort(values), values.shape[1]
+        curves[name] = ordered[
+            :_CURVES, np.linspace(0, size - 1, min(size, _CURVE_POINTS)).round().astype(int)
+        ]
+        with np.errstate(all="ignore"):  # a replicate may overflow, and then counts as extreme
+            found = _statistics(values, ordered, name in problem.sites and problem.sites[name].discrete)
+        columns |= {(name, statistic): value for statistic, value in found.items()}
+    return pd.DataFrame(columns), curves
+
+
+def _sorted_sites(problem: Problem) -> list[str]:
+    series = _series(problem, {n: v[None] for n, v in problem.observed.items() if problem.sites[n].shared})
+    steps = {name: np.diff(values) for name, values in series.items()}
+    return [name for name, step in steps.items() if (step >= 0).all() or (step <= 0).all()]
+
+
+def _require_replicates(problem: Problem) -> None:
+    # The latent sites are given, so nothing about their priors stands in the way.
+    about_priors = ("A prior", *(f"Site {site.name!r} " for site in problem.program.latents))
+    reasons = list(simulation_obstacles(problem))
+    for reason in [*reasons, reads_observations(problem)] if reasons else []:
+        if reason and not reason.startswith(about_priors):
+            raise ModelError(reason)
+
+
+def check(problem: Problem, draws: Values, rng: np.random.Generator) -> PredictiveCheck:
+    """Compares statistics of the data with those of one simulated data set for each posterior draw."""
+    _require_replicates(problem)
+    size = sum(values.size for values in problem.observed.values())
+    count = int(np.clip(_SIMULATED_VALUES // size, _LEAST_DRAWS, _MOST_DRAWS))
+    keep = int(np.clip(_KEPT_VALUES // size, 1, _KEPT_DRAWS))
+    observed, own_curves = _reduce(problem, {name: values[None] for name, values in problem.observed.items()})
+    # Tables of independent rows often come sorted, and their order then tells nothing.
+    observed = observed.drop(columns=[(name, SERIAL) for name in _sorted_sites(problem)], errors="ignore")
+    parts: list[pd.DataFrame] = []
+    curves, kept = [own_curves], []
+    for chunk in Sampler(problem, tuple(problem.observed), int(rng.integers(2**62)), given=draws).chunks(
+        0, count
+    ):
+        done = sum(map(len, parts))
+        statistics, chunk_curves = _reduce(problem, chunk)
+        parts.append(statistics)
+        curves += [chunk_curves] if done < _CURVES else []
+        kept += [{name: values[: keep - done] for name, values in chunk.items()}] if done < keep else []
+    simulated, own = pd.concat(parts)[observed.columns], observed.iloc[0]
+    # Ties count for the model, up to the rounding of single-precision data.
+    slack = (
+        (1e-6 * own.abs()).clip(upper=1e-3 * simulated.std()).where(simulated.nunique() > 1, 1e-6 * own.abs())
+    )
+    beyond = np.minimum(count - (simulated > own + slack).sum(), count - (simulated < own - slack).sum())
+    p_value = (2 * (beyond + 1) / (count + 1)).clip(upper=1)
+    table = pd.DataFrame(
+        {
+            "observed": own,
+            "low": simulated.quantile(0.025, interpolation="lower"),
+            "high": simulated.quantile(0.975, interpolation="higher"),
+            "p_value": p_value,
+            "misfit": (p_value < _FALSE_ALARMS / len(own)) | (beyond == 0),
+        }
+    )
+    joined = [
+        {name: np.concatenate([part[name] for part in group]) for name in group[0]}
+        for group in (curves, kept)
+    ]
+    return PredictiveCheck(table.rename_axis(["site", "statistic"]).reset_index(), *joined)
