@@ -195,3 +195,12 @@ def test_censoring_inside_a_scan_with_a_limit_per_column():
     z = y - 0.5 * np.append(0, y.sum(1)[:-1])[:, None]
     expected = np.where(y == high, stats.t.logsf(z, 5), stats.t.logpdf(z, 5))
     np.testing.assert_allclose(found.pointwise["y"], expected, rtol=1e-6)
+
+
+def test_numpy_data_meet_traced_limits_and_steps():
+    y, base = np.array([1.0, 2.0]), dist.Exponential(1.0)
+    censored, rounded = jax.jit(lambda x: (Censored(base, low=x).log_prob(y), Rounded(base, x).log_prob(y)))(
+        1.0
+    )
+    np.testing.assert_allclose(censored, [np.log1p(-np.exp(-1)), -2])
+    np.testing.assert_allclose(rounded, np.log(2 * np.sinh(0.5)) - y)

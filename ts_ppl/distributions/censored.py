@@ -7,13 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 from numpyro.distributions import Distribution, constraints
 from numpyro.distributions.batch_util import promote_batch_shape
-from numpyro.distributions.util import validate_sample
 
 from ts_ppl.distributions.quantiles import quantile
 from ts_ppl.distributions.ranges import Range
 from ts_ppl.distributions.rounded import Rounded
 from ts_ppl.distributions.tails import Tails, log_tails, tails_inside
-from ts_ppl.distributions.wrapping import aligned, harmless, require_scalar
+from ts_ppl.distributions.wrapping import aligned, harmless, require_scalar, validate_array
 from ts_ppl.errors import ModelError
 
 
@@ -83,9 +82,9 @@ class Censored(Distribution):
     def sample(self, key: Any, sample_shape: tuple[int, ...] = ()) -> jax.Array:
         return self._clip(self.base_dist.expand(self.batch_shape).sample(key, sample_shape))
 
-    @validate_sample
+    @validate_array
     def log_prob(self, value: Any) -> jax.Array:
-        base, value = self.base_dist, jnp.asarray(value)
+        base = self.base_dist
         value = jnp.broadcast_to(value, np.broadcast_shapes(value.shape, self.batch_shape))
         at_low, at_high = self.is_censored(value)
         result = base.log_prob(jnp.where(at_low | at_high, harmless(base, value), value))

@@ -7,12 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from numpyro.distributions import Distribution, constraints
 from numpyro.distributions.batch_util import promote_batch_shape
-from numpyro.distributions.util import validate_sample
 
 from ts_ppl.distributions.quantiles import quantile
 from ts_ppl.distributions.ranges import Range
 from ts_ppl.distributions.tails import Tails, log1mexp, log_tails, tails_inside
-from ts_ppl.distributions.wrapping import aligned, harmless, require_scalar
+from ts_ppl.distributions.wrapping import aligned, harmless, require_scalar, validate_array
 from ts_ppl.errors import ModelError
 
 _SLACK = 1e-3  # of a step: 0.3 / 0.1 is just under 3
@@ -54,7 +53,7 @@ class Rounded(Distribution):
     def sample(self, key: Any, sample_shape: tuple[int, ...] = ()) -> jax.Array:
         return self._round(self.base_dist.expand(self.batch_shape).sample(key, sample_shape))
 
-    @validate_sample
+    @validate_array
     def log_prob(self, value: Any) -> jax.Array:
         value = jnp.asarray(value, float)
         value = jnp.broadcast_to(value, np.broadcast_shapes(value.shape, self.batch_shape))

@@ -1,12 +1,14 @@
 """What the distributions that wrap another one share."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
-from numpyro.distributions.util import promote_shapes
+from numpyro.distributions.util import promote_shapes, validate_sample
 
 from ts_ppl.errors import ModelError
 
@@ -34,3 +36,9 @@ def harmless(base: dist.Distribution, value: jax.Array) -> jax.Array:
     """``value`` inside the support of ``base``, and elsewhere a point at which gradients are finite."""
     support = jax.lax.stop_gradient(base).support or dist.constraints.real
     return jnp.where(support(value), value, support.feasible_like(value))
+
+
+def validate_array(log_prob: Callable[[Any, Any], jax.Array]) -> Callable[[Any, Any], jax.Array]:
+    """NumPyro's ``validate_sample`` on a JAX array. It cannot check NumPy data against traced bounds."""
+    validated = validate_sample(log_prob)
+    return functools.wraps(log_prob)(lambda self, value: validated(self, jnp.asarray(value)))
