@@ -163,3 +163,17 @@ def test_bad_requests_are_explained(gaussian, shrunken):
 )
 def test_numbers_keep_the_digits_that_their_uncertainty_warrants(value, spread, text):
     assert number(value, spread) == text
+
+
+def test_two_modes_are_announced_and_the_bound_is_taken_at_one_of_them():
+    @ts.simulator
+    def squared(y):
+        m = numpyro.sample("m", dist.Normal(0, 2))
+        numpyro.deterministic("with fixed entry", m * np.array([0.0, 1.0]))
+        numpyro.sample("y", dist.Normal(m**2), obs=y)
+
+    found = ts.compare(squared.bind(Y + 3), {})
+    assert found.verdict.startswith("The posterior has 2 modes.")
+    assert found.bound.sd["m"] == pytest.approx(1 / (4 * np.sqrt(40)), rel=0.1)
+    assert "entry[1]" in repr(found)
+    assert "entry[0]" not in repr(found)

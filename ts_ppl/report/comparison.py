@@ -138,7 +138,8 @@ def _table(
         [rows(problem, label, result, prob) for label, result in results.items()], ignore_index=True
     )
     exact = table[table["method"] == reference].set_index("parameter").reindex(table["parameter"])
-    spread = exact["sd"].where(exact["sd"] > 0).to_numpy()
+    # An entry that the model fixes, such as the diagonal of a correlation matrix, varies by rounding alone.
+    spread = exact["sd"].where(exact["sd"] > 1e-14 * exact["estimate"].abs()).to_numpy()
     return table.assign(
         z=(table["estimate"] - exact["estimate"].to_numpy()) / spread,
         root_crlb=np.nan if bound is None else table["parameter"].map(bound.to_pandas()["sd"]),

@@ -165,6 +165,7 @@ def images(comparison: "Comparison") -> dict[str, str]:
     with plt.style.context(["default", _STYLE]), plt.ioff(), warnings.catch_warnings():
         # ArviZ suggests other plots for discrete data, but a distribution function suits any.
         warnings.filterwarnings("ignore", category=UserWarning, message="(?s).*(discrete|binary|categorical)")
+        warnings.filterwarnings("ignore", category=FutureWarning, module="arviz_plots")  # its use of xarray
         found = {"estimates": as_data_url(estimates(comparison))}
         if curves:
             found["predictive"] = as_data_url(predictive(curves))

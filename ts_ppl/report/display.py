@@ -19,9 +19,16 @@ _TEXT_PARAMETERS, _CELL_PARAMETERS, _PAGE_PARAMETERS, _CARDS = 10, 20, 200, 4
 _MARKS = {"good": "[ok]", "note": " -  ", "caution": "[!] ", "bad": "[!!]"}
 
 
+def _varying(comparison: "Comparison") -> np.ndarray:
+    """The parameters to show: all but the entries that the model fixes."""
+    table = comparison.table
+    varying = table[table["z"].notna()]
+    return (table if varying.empty else varying)["parameter"].unique()
+
+
 def _estimates(comparison: "Comparison", most: int) -> pd.DataFrame:
     """The first parameters' rows, by parameter, with the numbers as text."""
-    table, names = comparison.table, comparison.table["parameter"].unique()[:most]
+    table, names = comparison.table, _varying(comparison)[:most]
     groups = []
     for name in names:
         own = table[table["parameter"] == name]
@@ -61,7 +68,7 @@ def reasons(skipped: Mapping[str, str]) -> str:
 
 def text(comparison: "Comparison") -> str:
     estimates = _estimates(comparison, _TEXT_PARAMETERS).set_index(["parameter", "method"])
-    hidden = comparison.table["parameter"].nunique() - _TEXT_PARAMETERS
+    hidden = len(_varying(comparison)) - _TEXT_PARAMETERS
     z = f"; z is in posterior sds from the {comparison.reference} mean" if comparison.reference else ""
     parts = [
         f"Comparison for {comparison.problem.name}, with {100 * comparison.prob:g}% intervals{z}.",
@@ -96,7 +103,7 @@ def _context(comparison: "Comparison", most: int) -> dict[str, Any]:
             name: own.to_dict("records") for name, own in estimates.groupby("parameter", sort=False)
         },
         "cards": estimates[estimates["method"] == comparison.best].head(_CARDS).to_dict("records"),
-        "hidden": max(comparison.table["parameter"].nunique() - most, 0),
+        "hidden": max(len(_varying(comparison)) - most, 0),
         "methods": _methods(comparison).to_dict("index"),
         "skipped": _by_reason(comparison.skipped),
     }
@@ -121,7 +128,7 @@ def page(comparison: "Comparison", title: str) -> str:
                 int(np.broadcast_to(problem.observations[n].mask, v.shape).sum())
                 for n, v in problem.observed.items()
             ),
-            count=comparison.table["parameter"].nunique(),
+            count=len(_varying(comparison)),
             checks=[] if comparison.predictive is None else comparison.predictive.to_dict("records"),
         )
     )

@@ -111,9 +111,16 @@ def _exact_methods(comparison: "Comparison") -> Iterator[Finding]:
         yield Finding("good", "The exact posterior is reliable.", detail)
 
 
+def _modes(comparison: "Comparison") -> Iterator[Finding]:
+    best = comparison.results[comparison.best]
+    if is_posterior(best) and (count := best.diagnostics.get("modes", 1)) > 1:
+        detail = "A mean may lie between them, where the data give no support. Read the densities instead."
+        yield Finding("caution", f"The posterior has {count:.0f} modes.", detail)
+
+
 def _precision(comparison: "Comparison") -> Iterator[Finding]:
     own = comparison.table[comparison.table["method"] == comparison.reference].set_index("parameter")
-    ratio = (own["sd"] / own["root_crlb"].where(own["root_crlb"] > 0)).dropna()
+    ratio = (own["sd"] / own["root_crlb"].where((own["root_crlb"] > 0) & own["z"].notna())).dropna()
     if ratio.empty or not own["reliable"].all():
         return
     ends = dict.fromkeys(f"{end:.2f}" for end in (ratio.min(), ratio.max()))
@@ -144,7 +151,9 @@ def _speed(comparison: "Comparison") -> Iterator[Finding]:
 
 def findings(comparison: "Comparison") -> list[Finding]:
     """The gravest first."""
-    found = [f for part in (_agreement, _exact_methods, _fit, _precision, _speed) for f in part(comparison)]
+    found = [
+        f for part in (_agreement, _modes, _exact_methods, _fit, _precision, _speed) for f in part(comparison)
+    ]
     if comparison.skipped:
         found.append(
             Finding("note", f"Could not run: {listing(comparison.skipped)}.", "The reasons are below.")
