@@ -1,6 +1,6 @@
 """The set that an array's values lie in, as plain arrays: checks, a map to the real line, and projection."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -58,6 +58,11 @@ class Domain:
             f"Site {site!r}: {int(bad.sum())} of {values.size} values are {cause}; the first is "
             f"{values[first]:g} at position {position}. {remedy}"
         )
+
+    def narrowed(self, share: float) -> "Domain":
+        """For counts, whose bounds were widened by half a step: the domain widened by ``share`` of that."""
+        inset = 0.5 * (1 - share) if self.discrete else 0.0
+        return replace(self, low=self.low + inset, high=self.high - inset)
 
     def to_real(self, values: np.ndarray) -> np.ndarray:
         """An increasing map onto the real line: the log of the distance to each finite bound."""

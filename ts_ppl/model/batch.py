@@ -48,6 +48,25 @@ def split(collection: Any) -> tuple[pd.Index | None, Any]:
     return labels, list(array) if array.dtype == object else array
 
 
+def aligned(arguments: Mapping[str, Any]) -> tuple[pd.Index, dict[str, Any]]:
+    """The labels, and each collection split and put in their order."""
+    columns = {name: split(collection) for name, collection in arguments.items()}
+    counts = {name: len(values) for name, (_, values) in columns.items()}
+    if len(set(counts.values())) > 1 or not min(counts.values()):
+        raise DataError(f"Each argument needs one value for each of one or more data sets, not {counts}.")
+    labelled = [labels for labels, _ in columns.values() if labels is not None]
+    labels = labelled[0] if labelled else pd.RangeIndex(min(counts.values()))
+    result = {}
+    for name, (own, values) in columns.items():
+        if own is not None and not own.equals(labels):
+            order = own.get_indexer(labels) if own.is_unique else np.array([-1])
+            if (order < 0).any():
+                raise DataError(f"Argument {name!r} has other labels than the rest. Group them alike.")
+            values = [values[i] for i in order]
+        result[name] = values
+    return labels, result
+
+
 def warn_invalid(invalid: Mapping[int, str], labels: pd.Index) -> None:
     """One warning for all the data sets of a batch that could not be used."""
     if invalid:
@@ -103,21 +122,7 @@ class Batch:
         if unknown := [name for name in arguments if name not in known] or not arguments:
             what = f"The model has no argument {unknown[0]!r}." if arguments else "No argument was named."  # type: ignore[index]
             raise DataError(f"{what} batch() takes the model's own arguments by name: {known}.")
-        columns = {name: split(collection) for name, collection in arguments.items()}
-        counts = {name: len(values) for name, (_, values) in columns.items()}
-        if len(set(counts.values())) > 1 or not min(counts.values()):
-            raise DataError(f"Each argument needs one value for each of one or more data sets, not {counts}.")
-        labelled = [labels for labels, _ in columns.values() if labels is not None]
-        labels = labelled[0] if labelled else pd.RangeIndex(min(counts.values()))
-        aligned = {}
-        for name, (own, values) in columns.items():
-            if own is not None and not own.equals(labels):
-                order = own.get_indexer(labels) if own.is_unique else np.array([-1])
-                if (order < 0).any():
-                    raise DataError(f"Argument {name!r} has other labels than the rest. Group them alike.")
-                values = [values[i] for i in order]
-            aligned[name] = values
-        return cls(problem, labels, aligned)
+        return cls(problem, *aligned(arguments))
 
     def __len__(self) -> int:
         return len(self.labels)

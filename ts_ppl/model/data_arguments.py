@@ -12,7 +12,7 @@ import pandas as pd
 from ts_ppl.model.dependence import Dependence
 from ts_ppl.model.problem import Problem, observe
 from ts_ppl.model.program import Program
-from ts_ppl.model.sites import read_sites
+from ts_ppl.model.sites import conditionals, placeholders, read_sites
 
 _SCAN_FORM = """
     def step(previous, observed):
@@ -160,6 +160,20 @@ def reads_data(problem: Problem, name: str) -> bool:
                 if program.laws(inputs).digest((name, "law")) != before:
                     return True
     return False
+
+
+def design_arguments(problem: Problem) -> set[str]:
+    """The traced arguments that the priors or the sampling distribution read."""
+    program = problem.program
+    values = placeholders(program.sites.values())
+
+    def laws(arrays: dict[Any, Any]) -> dict[Any, Any]:
+        return conditionals(
+            program.trace({p: arrays["input", p] for p in problem.inputs}, {n: arrays[n] for n in values})
+        )
+
+    flow = Dependence(laws, values | {("input", path): t for path, t in program.input_types.items()})
+    return {key[1] for key in flow.inputs(*program.law_labels) if isinstance(key, tuple)}
 
 
 def _message(problem: Problem, site: str, source: str, nudged: Dependence | None) -> str:

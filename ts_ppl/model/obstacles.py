@@ -1,7 +1,7 @@
 """What keeps a model from being simulated, or its likelihood from being used. Each answer is a message."""
 
 from collections.abc import Iterator
-from functools import partial
+from functools import lru_cache, partial
 
 import jax
 import numpy as np
@@ -11,7 +11,7 @@ from ts_ppl.errors import ModelError
 from ts_ppl.model.data_arguments import reads_observations
 from ts_ppl.model.dependence import Dependence
 from ts_ppl.model.problem import Problem
-from ts_ppl.model.program import site_log_prob
+from ts_ppl.model.program import Arrays, Program, site_log_prob
 from ts_ppl.model.sites import Site
 
 _CENSORED = (dist.LeftCensoredDistribution, dist.RightCensoredDistribution, dist.IntervalCensoredDistribution)
@@ -90,22 +90,31 @@ def likelihood_obstacle(problem: Problem, *, gradient: bool = False, observed: b
                 "(dist.MixtureSameFamily serves mixtures), or use ts.train, which treats it as a nuisance."
             )
 
-    def term(name: str, free: jax.Array) -> jax.Array:
+    return _density_obstacle(program, gradient)
+
+
+@lru_cache(maxsize=64)
+def _density_obstacle(program: Program, gradient: bool) -> str | None:
+    def term(name: str, free: jax.Array, inputs: Arrays) -> jax.Array:
         point = {
             n: free[part].reshape(program.sites[n].free_shape) for n, part in program.free_slices.items()
         }
-        return site_log_prob(program.trace(problem.inputs, point, free=point)[name]).sum()
+        return site_log_prob(program.trace(inputs, point, free=point)[name]).sum()
 
     free = jax.ShapeDtypeStruct((program.num_free,), float)
     checks = [("log_prob", lambda f: f), *([("gradient", jax.grad)] if gradient else [])]
     with jax.enable_x64(True):
         for missing, wrap in checks:
             try:
-                jax.eval_shape(wrap(lambda free: program.density(problem.inputs, free).log_likelihood), free)
+                jax.eval_shape(
+                    wrap(lambda free, inputs: program.density(inputs, free).log_likelihood),
+                    free,
+                    program.input_types,
+                )
             except (NotImplementedError, ValueError, TypeError) as failure:
                 for site in program.latents + program.of_kind("data", "factor"):
                     try:
-                        jax.eval_shape(wrap(partial(term, site.name)), free)
+                        jax.eval_shape(wrap(partial(term, site.name)), free, program.input_types)
                     except type(failure):
                         cause = str(failure).partition("\n")[0] or type(failure).__name__
                         return (

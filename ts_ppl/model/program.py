@@ -180,7 +180,7 @@ def _or_impossible(log_density: Any) -> Any:
 
 def site_log_prob(message: Message, check_support: bool = False) -> Any:
     """The log density of each observation at one traced site."""
-    fn, value = message["fn"], message["value"]
+    fn, value = message["fn"], jnp.asarray(message["value"])
     while isinstance(fn, dist.Independent):
         fn = fn.base_dist
     if unwrap(fn)[0].support is not None and fn.support.is_discrete and value.dtype == float:

@@ -1,0 +1,170 @@
+"""Small networks and the gradient descent that trains them.
+
+The optimiser is SOAP (Vyas and others, 2024): Adam in the eigenbasis of each layer's gradient covariance. On
+these precise regressions it reaches a lower risk than Adam in the same time. The eigenvectors are refreshed
+on the host between runs of the one compiled loop, which keeps compilation short.
+"""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ts_ppl.errors import FitError
+from ts_ppl.progress import progress
+
+Weights = list[Any]  # one matrix per layer; its last row is the bias
+Objective = Callable[..., Any]  # (weights, *arrays) -> scalar; hashable, so that compiled code is reused
+_ROUND, _CHECK_EVERY = 25, 4
+_MOMENTUM, _MEMORY, _CLIP = 0.9, 0.99, 2.0
+
+
+def initial_weights(rng: np.random.Generator, widths: Sequence[int], last_is_zero: bool = True) -> Weights:
+    weights = [
+        np.vstack([rng.normal(size=(a, b)) / max(a, 1) ** 0.5, np.zeros(b)]) for a, b in pairwise(widths)
+    ]
+    weights[-1] *= not last_is_zero
+    return [matrix.astype(np.float32) for matrix in weights]
+
+
+def dense(matrix: Any, values: Any) -> Any:
+    return values @ matrix[:-1] + matrix[-1]
+
+
+def perceptron(weights: Weights, values: Any, xp: Any) -> Any:
+    """SiLU layers, residual after the first. ``xp`` is NumPy or jax.numpy."""
+    for i, matrix in enumerate(weights):
+        half = 0.5 * dense(matrix, values)
+        activation = half * (1 + xp.tanh(half))
+        values = values + activation if i else activation
+    return values
+
+
+@dataclass(frozen=True)
+class Schedule:
+    steps: int
+    batch_size: int | None  # None for the full batch
+    learning_rate: float
+    weight_decay: float = 0.01
+    patience: int = 4  # checks, 100 steps apart, that may show overfitting before training stops
+
+
+class _State(NamedTuple):
+    weights: Weights
+    momentum: Weights
+    variance: Weights
+    left: Weights
+    right: Weights
+    count: Any
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _run(
+    objective: Objective, state: _State, bases: Any, arrays: Any, rows: Any, rates: Any, decay: Any
+) -> Any:
+    def step(state: _State, current: Any) -> tuple[_State, Any]:
+        batch, rate = current
+        value, gradients = jax.value_and_grad(objective)(
+            state.weights, *(a if batch is None else a[batch] for a in arrays)
+        )
+        shrink = jnp.maximum(jnp.sqrt(sum(jnp.square(g).sum() for g in gradients)) / _CLIP, 1)
+        count, layers = state.count + 1, []
+        for gradient, (u, v), weights, momentum, variance, left, right in zip(
+            gradients, bases, *state[:5], strict=True
+        ):
+            gradient = gradient / shrink
+            momentum = _MOMENTUM * momentum + (1 - _MOMENTUM) * gradient
+            variance = _MEMORY * variance + (1 - _MEMORY) * jnp.square(u.T @ gradient @ v)
+            move = (
+                (u.T @ momentum @ v)
+                / (1 - _MOMENTUM**count)
+                / (jnp.sqrt(variance / (1 - _MEMORY**count)) + 1e-8)
+            )
+            weights = weights - rate * (u @ move @ v.T + decay * weights)
+            left, right = _MEMORY * left + gradient @ gradient.T, _MEMORY * right + gradient.T @ gradient
+            layers.append((weights, momentum, variance, left, right))
+        return _State(*map(list, zip(*layers, strict=True)), count), value
+
+    return jax.lax.scan(step, state, (rows, rates))
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _evaluate(objective: Objective, weights: Weights, arrays: Any) -> Any:
+    return objective(weights, *arrays)
+
+
+def _rebased(state: _State, bases: list[Any]) -> tuple[_State, list[Any]]:
+    """Fresh eigenvectors, with Adam's variances carried over to them."""
+    fresh = [
+        tuple(np.linalg.eigh(np.asarray(g))[1] for g in pair)
+        for pair in zip(state.left, state.right, strict=True)
+    ]
+    variance = [
+        np.square(u.T @ old_u) @ np.asarray(values) @ np.square(old_v.T @ v)
+        for (u, v), (old_u, old_v), values in zip(fresh, bases, state.variance, strict=True)
+    ]
+    return state._replace(variance=variance), fresh
+
+
+def _batches(rng: np.random.Generator, count: int, size: int | None) -> Iterator[np.ndarray | None]:
+    """Row numbers for each round of steps, in shuffled passes over the data."""
+    order = np.zeros(0, np.int32)
+    while size is not None and size < count:
+        while len(order) < _ROUND * size:
+            order = np.concatenate([order, rng.permutation(count).astype(np.int32)])
+        yield order[: _ROUND * size].reshape(_ROUND, size)
+        order = order[_ROUND * size :]
+    while True:
+        yield None
+
+
+def descend(
+    objective: Objective,
+    weights: Weights,
+    training: Sequence[np.ndarray],
+    held_out: Sequence[np.ndarray],
+    schedule: Schedule,
+    rng: np.random.Generator,
+) -> Weights:
+    """The weights of least held-out objective along a run of gradient descent on the training arrays."""
+    rounds = -(-schedule.steps // _ROUND)
+    steps = np.arange(rounds * _ROUND)
+    rates = np.minimum((steps + 1) / min(50, schedule.steps / 4), 1) * np.clip(
+        (1 - steps / schedule.steps) / 0.8, 0, 1
+    )
+    rates = (schedule.learning_rate * rates).astype(np.float32).reshape(rounds, _ROUND)
+    bases = [tuple(np.eye(size, dtype=np.float32) for size in matrix.shape) for matrix in weights]
+    zeros = [np.zeros_like(matrix) for matrix in weights]
+    state = _State(weights, zeros, zeros, [0 * u for u, _ in bases], [0 * v for _, v in bases], np.float32(0))
+    batches = _batches(rng, len(training[0]), schedule.batch_size)
+    with jax.enable_x64(True), progress("Training the network", schedule.steps, "steps") as bar:
+        training, held_out = jax.device_put((list(training), list(held_out)))
+        start = best = float(_evaluate(objective, weights, held_out))
+        best_fit, recent, worse = np.inf, [], 0
+        for i in range(rounds):
+            state, values = _run(
+                objective, state, bases, training, next(batches), rates[i], np.float32(schedule.weight_decay)
+            )
+            recent.append(float(np.median(values)))
+            if not (np.isfinite(state.right[0]).all() and recent[-1] < start + 10):
+                raise FitError(
+                    f"The network diverged by step {(i + 1) * _ROUND}: its loss went from {start:.3g} to "
+                    f"{recent[-1]:.3g}. Lower learning_rate (now {schedule.learning_rate:g}), and check that a "
+                    "custom loss and its gradient are finite."
+                )
+            state, bases = _rebased(state, bases)
+            bar.update(_ROUND)
+            if (i + 1) % _CHECK_EVERY == 0 or i < _CHECK_EVERY or i + 1 == rounds:
+                score, fit, recent = float(_evaluate(objective, state.weights, held_out)), np.mean(recent), []
+                if score < best:
+                    best, best_fit, weights, worse = score, fit, state.weights, 0
+                # While the rate is high the score wanders, so only a rise against a better fit counts.
+                worse += i >= _CHECK_EVERY and score > best + 0.02 and fit < best_fit - 0.02
+                if worse >= schedule.patience:
+                    break
+    return [np.asarray(matrix) for matrix in weights]

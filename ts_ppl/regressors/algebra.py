@@ -1,0 +1,96 @@
+"""Scaling and least squares, shared by the second stages."""
+
+from dataclasses import dataclass
+from itertools import combinations_with_replacement
+from math import comb
+
+import numpy as np
+
+
+@dataclass(frozen=True, eq=False)
+class Scaler:
+    """Centres and scales columns by quantiles, which wild rows cannot move, and drops constant ones."""
+
+    columns: np.ndarray
+    centre: np.ndarray
+    scale: np.ndarray
+
+    @classmethod
+    def fit(cls, matrix: np.ndarray) -> "Scaler":
+        ordered = np.sort(matrix[:: -(-len(matrix) // 4000)].T, axis=1)
+        ranks = np.round(np.array([0, 0.1, 0.5, 0.9, 1]) * (ordered.shape[1] - 1)).astype(int)
+        least, low, centre, high, most = ordered[:, ranks].T
+        noise = 1e-13 * np.abs(centre) + 1e-140
+        scale = np.where(high - low > noise, (high - low) / 2.56, (most - least) / 6)
+        columns = np.flatnonzero(most - least > noise)
+        return cls(columns, centre[columns], scale[columns])
+
+    def __call__(self, matrix: np.ndarray) -> np.ndarray:
+        return (matrix[:, self.columns] - self.centre) / self.scale
+
+    def squashed(self, matrix: np.ndarray) -> np.ndarray:
+        """Scaled, with logarithmic tails, in single precision."""
+        return 3 * np.arcsinh(np.clip(self(matrix) / 3, -1e30, 1e30).astype(np.float32))
+
+
+def with_intercept(*matrices: np.ndarray) -> np.ndarray:
+    return np.concatenate([np.ones((len(matrices[0]), 1), matrices[0].dtype), *matrices], axis=1)
+
+
+class LeastSquares:
+    """Weighted ridge regression on one design, factorised once for any number of right-hand sides."""
+
+    def __init__(self, design: np.ndarray, weights: np.ndarray, ridge: float = 1e-7):
+        self._root = np.sqrt(weights).astype(design.dtype)[:, None]
+        self._design = design * self._root
+        gram = (self._design.T @ self._design).astype(float)
+        # Equilibrating makes the ridge term relative, and the solve indifferent to the columns' units.
+        self._norms = np.sqrt(np.diag(gram))[:, None] + 1e-150
+        eigenvalues, self._vectors = np.linalg.eigh(gram / self._norms / self._norms.T)
+        self._eigenvalues, self._ridge = np.maximum(eigenvalues, 0)[:, None], ridge
+
+    def path(self, targets: np.ndarray, ridges: list[float]) -> list[np.ndarray]:
+        """The coefficients ``(features, targets)`` for each ridge term."""
+        moments = self._design.T @ (targets * self._root).astype(self._design.dtype)
+        rotated = self._vectors.T @ (moments / self._norms)
+        return [self._vectors @ (rotated / (self._eigenvalues + ridge)) / self._norms for ridge in ridges]
+
+    def solve(self, targets: np.ndarray) -> np.ndarray:
+        return self.path(targets, [self._ridge])[0]
+
+
+def fit_log_scale(design: np.ndarray, solver: LeastSquares, errors: np.ndarray, steps: int = 2) -> np.ndarray:
+    """Coefficients such that ``exp(design @ coefficients)`` is the root mean square of each error column.
+
+    The first column of ``design`` is the intercept. The start, from log errors, works at any range of sizes;
+    scoring steps then make it efficient.
+    """
+    size = np.abs(errors)
+    floor = np.where(size > 0, size, np.inf).min(0, initial=1.0)
+    log_size = np.log(np.maximum(size, floor))
+    coefficients = solver.solve(log_size + 0.635)  # E log |Z| = -0.635
+    for _ in range(steps):
+        ratio = np.exp(np.minimum(log_size - design @ coefficients.astype(design.dtype), np.log(6.0)))
+        coefficients += solver.solve(ratio / 0.798 - 1)  # E |Z| = 0.798
+    ratio = np.exp(np.minimum(log_size - design @ coefficients.astype(design.dtype), np.log(8.0)))
+    coefficients[0] += np.log((ratio**2).mean(0)) / 2
+    return coefficients
+
+
+def highest_degree(dimensions: int, terms: int, most: int = 8) -> int:
+    """The highest degree at which a polynomial has at most ``terms`` terms; at least 1."""
+    return max([1, *(d for d in range(1, most + 1) if comb(dimensions + d, d) <= terms)])
+
+
+def polynomials(points: np.ndarray, degree: int, chebyshev: bool = False) -> np.ndarray:
+    """All products of the columns up to ``degree``, constant first; or the Chebyshev basis of that space."""
+    columns = np.ascontiguousarray(points.T)
+    powers = [np.ones_like(columns), columns]
+    for _ in range(degree - 1):
+        powers.append(2 * columns * powers[-1] - powers[-2] if chebyshev else columns * powers[-1])
+    terms = [t for d in range(degree + 1) for t in combinations_with_replacement(range(len(columns)), d)]
+    result = np.ones((len(terms), len(points)), points.dtype)
+    for row, term in zip(result, terms, strict=True):
+        for j in set(term):
+            row *= powers[term.count(j)][j]
+    return result.T

@@ -1,0 +1,80 @@
+"""A linear step whose coefficients vary smoothly with the estimate so far."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ts_ppl.regressors.algebra import LeastSquares, fit_log_scale, highest_degree, polynomials
+from ts_ppl.regressors.base import Guess, Inputs, Rule, Step, Task
+from ts_ppl.regressors.frame import Frame, Local
+from ts_ppl.regressors.links import Link
+
+_RIDGES = [1e-5, 1e-3, 0.01, 0.05, 0.2, 1.0, 5.0, 1e30]
+_MOST_FEATURES = 420
+
+
+def varying_features(local: Local, degree: int) -> np.ndarray:
+    """The basis, then each departure times each polynomial of the position up to ``degree``."""
+    factors = (
+        polynomials(np.tanh(local.position / 2.5), degree, chebyshev=True) if degree else local.basis[:, :1]
+    )
+    products = factors[:, :, None] * local.whitened[:, None, :]
+    return np.concatenate([local.basis, products.reshape(len(products), -1)], axis=1)
+
+
+def _scale_features(local: Local) -> np.ndarray:
+    return np.concatenate([local.basis, local.whitened], axis=1)
+
+
+@dataclass(frozen=True, eq=False)
+class Correction(Step):
+    frame: Frame
+    degree: int
+    shift: np.ndarray
+    log_scale: np.ndarray
+
+    @property
+    def description(self) -> str:
+        return "varying coefficients"
+
+    def apply(self, inputs: Inputs, guess: Guess) -> Guess:
+        local = self.frame(inputs.core, guess)
+        centre = guess.centre + guess.scale * (varying_features(local, self.degree) @ self.shift)
+        return Guess(
+            centre, guess.scale * np.exp(np.clip(_scale_features(local) @ self.log_scale, -5, 3)), centre
+        )
+
+
+def fit_correction(task: Task, link: Link, guess: Guess, held_guess: Guess) -> tuple[Correction, np.ndarray]:
+    """The step, and the share of each parameter's held-out risk that it removes."""
+    training, held_out = task.training, task.held_out
+    frame = Frame.fit(training.inputs.core, guess, link)
+    local, held_local = frame(training.inputs.core, guess), frame(held_out.inputs.core, held_guess)
+    factors = min(_MOST_FEATURES, len(training) // 30) // max(local.whitened.shape[1], 1)
+    dimensions = local.position.shape[1]
+    degree = highest_degree(dimensions, factors, most=4) if factors > dimensions else 0
+    design, held_design = varying_features(local, degree), varying_features(held_local, degree)
+    errors, held_errors = training.errors(guess), held_out.errors(held_guess)
+    path = np.stack(LeastSquares(design, training.weights).path(errors, _RIDGES)).astype(np.float32)
+    risks = np.stack([held_out.mean((held_errors - held_design @ shift) ** 2) for shift in path])
+    shift = np.take_along_axis(path, risks.argmin(0)[None, None], axis=0)[0]
+    scale_design = _scale_features(local)
+    solver = LeastSquares(scale_design, training.weights, 1e-3 + 20 / len(training))
+    log_scale = fit_log_scale(scale_design, solver, errors - design @ shift).astype(np.float32)
+    return Correction(frame, degree, shift, log_scale), 1 - risks.min(0) / (risks[-1] + 1e-300)
+
+
+def corrected(rule: Rule, task: Task, rounds: int = 4) -> tuple[Rule, float]:
+    """``rule`` with corrections added while held-out risk still falls, and the last one's largest gain."""
+    task = task.limited(50_000)
+    guess, held_guess = rule.predict(task.training.inputs), rule.predict(task.held_out.inputs)
+    for _ in range(rounds):
+        step, gains = fit_correction(task, rule.link, guess, held_guess)
+        rule = rule.then(step) if gains.max() > 1e-3 else rule
+        if gains.max() < 0.02:
+            break
+        guess, held_guess = (
+            step.apply(task.training.inputs, guess),
+            step.apply(task.held_out.inputs, held_guess),
+        )
+    return rule, float(gains.max())

@@ -1,0 +1,129 @@
+"""Features of the summaries, for a linear second stage."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from math import comb
+from typing import Self
+
+import numpy as np
+from scipy.cluster.vq import kmeans2
+from scipy.spatial.distance import cdist
+
+from ts_ppl.errors import ModelError
+from ts_ppl.limits import require_count
+from ts_ppl.regressors.algebra import Scaler, polynomials
+from ts_ppl.regressors.base import Inputs
+
+_MOST_TERMS = 500
+
+
+class FeatureMap(ABC):
+    """Maps summaries to a matrix ``(data sets, features)``. The regression adds the intercept."""
+
+    def fitted(self, inputs: Inputs, rng: np.random.Generator) -> Self:
+        """This map with whatever it learns from the training summaries."""
+        return self
+
+    @abstractmethod
+    def __call__(self, inputs: Inputs) -> np.ndarray: ...
+
+
+@dataclass(frozen=True)
+class Encoded(FeatureMap):
+    """The default: each summary in the coordinates that it offers for linear regression."""
+
+    def __call__(self, inputs: Inputs) -> np.ndarray:
+        return np.concatenate([inputs.core, inputs.extra], axis=1)
+
+
+@dataclass(frozen=True, eq=False)
+class Custom(FeatureMap):
+    function: Callable[[np.ndarray], np.ndarray]
+
+    def __call__(self, inputs: Inputs) -> np.ndarray:
+        matrix = np.asarray(self.function(inputs.raw), float)
+        if matrix.ndim != 2 or len(matrix) != len(inputs.raw):
+            raise ModelError(
+                f"A feature function must map summaries of shape {inputs.raw.shape} to a matrix with "
+                f"{len(inputs.raw)} rows, but it gave shape {matrix.shape}."
+            )
+        return matrix
+
+
+@dataclass(frozen=True, eq=False)
+class Components:
+    """The leading principal components of the core summaries."""
+
+    scaler: Scaler
+    rotation: np.ndarray
+
+    @classmethod
+    def fit(cls, core: np.ndarray, count: int) -> "Components":
+        scaler = Scaler.fit(core)
+        values = scaler.squashed(core[:20_000]).astype(float)
+        return cls(scaler, np.linalg.eigh(values.T @ values)[1][:, ::-1][:, :count])
+
+    def __call__(self, core: np.ndarray) -> np.ndarray:
+        return self.scaler(core) @ self.rotation
+
+
+@dataclass(frozen=True, eq=False)
+class Polynomial(FeatureMap):
+    """The default features, and all products of the summaries up to ``degree``.
+
+    Where those would number over 500, the products are of the summaries' leading principal components.
+    """
+
+    degree: int = 2
+    components: Components | None = None
+
+    def __post_init__(self) -> None:
+        require_count("degree", self.degree)
+
+    def fitted(self, inputs: Inputs, rng: np.random.Generator) -> Self:
+        terms = min(_MOST_TERMS, len(inputs.core) // 10)
+        count = max(k for k in range(1, 64) if k == 1 or comb(k + self.degree, k) <= terms)
+        return replace(self, components=Components.fit(inputs.core, count))
+
+    def __call__(self, inputs: Inputs) -> np.ndarray:
+        assert self.components is not None
+        points = self.components(inputs.core)
+        return np.concatenate(
+            [Encoded()(inputs), polynomials(points, self.degree)[:, 1 + points.shape[1] :]], axis=1
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Radial(FeatureMap):
+    """The default features, and ``count`` Gaussian bumps at cluster centres of the scaled summaries.
+
+    ``width`` multiplies the bumps' radius, which is the typical distance to the nearest few other centres.
+    """
+
+    count: int = 100
+    width: float = 1.0
+    scaler: Scaler | None = None
+    centres: np.ndarray | None = None
+
+    def __post_init__(self) -> None:
+        require_count("count", self.count, 2)
+        if not self.width > 0:
+            raise ValueError(f"width must be positive, not {self.width!r}.")
+
+    def fitted(self, inputs: Inputs, rng: np.random.Generator) -> Self:
+        scaler = Scaler.fit(inputs.core)
+        points = np.unique(scaler.squashed(inputs.core[:5000]).astype(float), axis=0)
+        centres = kmeans2(points, min(self.count, len(points)), iter=3, minit="points", rng=rng)[0]
+        return replace(self, scaler=scaler, centres=centres)
+
+    def __call__(self, inputs: Inputs) -> np.ndarray:
+        assert self.scaler is not None
+        assert self.centres is not None
+        radius = (
+            np.sort(cdist(self.centres, self.centres), axis=1)[:, min(6, len(self.centres) - 1)] * self.width
+        )
+        bumps = np.exp(
+            -0.5 * cdist(self.scaler.squashed(inputs.core), self.centres, "sqeuclidean") / radius**2
+        )
+        return np.concatenate([Encoded()(inputs), bumps], axis=1)

@@ -1,0 +1,53 @@
+"""The neural second stage."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from ts_ppl.descent import Schedule
+from ts_ppl.limits import require_count
+from ts_ppl.regressors.base import Regressor, Rule, Task
+from ts_ppl.regressors.neural import with_network
+from ts_ppl.regressors.pilot import fit_pilot
+
+
+@dataclass(frozen=True, eq=False)
+class Network(Regressor):
+    """A network that corrects a ridge regression, trained by gradient descent with early stopping.
+
+    Args:
+        width: Units in each layer; by default 64, or more for many parameters.
+        depth: The number of hidden layers.
+        steps: The most gradient steps; by default about 25 passes over the simulations, within 300 to 2,500.
+        batch_size: Simulations in each step, or None for full-batch descent.
+        learning_rate: The peak rate, which then falls to zero.
+        patience: How many checks, 100 steps apart, may show overfitting before training stops.
+    """
+
+    width: int | None = None
+    depth: int = 3
+    steps: int | None = None
+    batch_size: int | Literal["auto"] | None = "auto"
+    learning_rate: float = 7e-3
+    patience: int = 4
+
+    def __post_init__(self) -> None:
+        for name in ("width", "depth", "steps", "batch_size", "patience"):
+            if getattr(self, name) not in (None, "auto"):
+                require_count(name, getattr(self, name))
+        if not 0 < self.learning_rate < np.inf:
+            raise ValueError(f"learning_rate must be a positive number, not {self.learning_rate!r}.")
+
+    def hidden(self, task: Task) -> list[int]:
+        return [self.width or int(np.clip(4 * len(task.low), 64, 192))] * self.depth
+
+    def schedule(self, task: Task) -> Schedule:
+        count = len(task.training)
+        batch_size = (512 if count > 50_000 else 256) if self.batch_size == "auto" else self.batch_size
+        steps = self.steps or int(np.clip(25 * count / (batch_size or count), 300, 2500))
+        decay = float(np.clip(600 / count, 0.01, 0.3))
+        return Schedule(steps, batch_size, self.learning_rate, decay, self.patience)  # type: ignore[arg-type]
+
+    def fit(self, task: Task) -> Rule:
+        return with_network(Rule((fit_pilot(task),)), task, self.hidden(task), self.schedule(task))

@@ -1,0 +1,165 @@
+"""The first step of every rule: ridge regression, weighted by a fitted scale of its own errors."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ts_ppl.regressors.algebra import LeastSquares, Scaler, fit_log_scale, with_intercept
+from ts_ppl.regressors.base import Examples, Guess, Inputs, Step, Task
+from ts_ppl.regressors.feature_maps import Encoded
+from ts_ppl.regressors.links import Link, candidate_links
+
+_OWN_WEIGHTS = 6  # with more parameters than this, they share one set of weights, and so one factorisation
+
+
+@dataclass(frozen=True, eq=False)
+class ErrorScale:
+    """A log-linear model of the size of errors, held within the range seen in training."""
+
+    scaler: Scaler
+    coefficients: np.ndarray
+    least: np.ndarray
+    most: np.ndarray
+
+    @staticmethod
+    def design(scaler: Scaler, core: np.ndarray) -> np.ndarray:
+        # The log of a magnitude serves where errors grow with a location, as for very wide priors.
+        squashed = scaler.squashed(core)
+        return with_intercept(squashed, np.clip(scaler(core), -8, 8).astype(np.float32) - squashed)
+
+    @classmethod
+    def fit(
+        cls, scaler: Scaler, design: np.ndarray, solver: LeastSquares, errors: np.ndarray
+    ) -> "ErrorScale":
+        coefficients = fit_log_scale(design, solver, errors).astype(np.float32)
+        fitted = design @ coefficients
+        return cls(scaler, coefficients, fitted.min(0) - 2, fitted.max(0) + 2)
+
+    def of(self, design: np.ndarray) -> np.ndarray:
+        return np.exp(np.clip(design @ self.coefficients, self.least, self.most).astype(float))
+
+    def __call__(self, core: np.ndarray) -> np.ndarray:
+        return self.of(self.design(self.scaler, core))
+
+
+@dataclass(frozen=True, eq=False)
+class Pilot(Step):
+    """``features`` maps the inputs to a design for each group of parameter columns."""
+
+    features: tuple[Any, ...]
+    columns: tuple[np.ndarray, ...]
+    scalers: tuple[Scaler, ...]
+    coefficients: tuple[np.ndarray, ...]
+    link: Link
+    error_scale: ErrorScale
+    low: np.ndarray
+    high: np.ndarray
+
+    @property
+    def description(self) -> str:
+        return "ridge regression"
+
+    def real(self, inputs: Inputs) -> np.ndarray:
+        """The prediction on the link scale, before any bound is applied."""
+        real = np.empty((len(inputs.raw), len(self.low)))
+        for features, columns, scaler, own in zip(
+            self.features, self.columns, self.scalers, self.coefficients, strict=True
+        ):
+            real[:, columns] = scaler(features(inputs)) @ own[1:] + own[0]
+        return real
+
+    def apply(self, inputs: Inputs, guess: None) -> Guess:
+        centre, slope = self.link.inverse(self.real(inputs))
+        scale = self.error_scale(inputs.core)
+        if not self.link.is_identity:
+            held = self.link(np.clip(centre, self.low, self.high))
+            slope = np.where((centre > self.low) & (centre < self.high), slope, self.link.inverse(held)[1])
+        scale = np.minimum(np.maximum(scale * slope, np.abs(centre) * 1e-15 + 1e-150), self.high - self.low)
+        return Guess(centre, scale, centre)
+
+
+class _Fitter:
+    """Reweighted least squares for one set of examples and feature maps."""
+
+    def __init__(
+        self, examples: Examples, groups: dict[Any, np.ndarray], ridge: float | None, weighted: bool
+    ):
+        self.examples, self.groups, self.ridge, self.weighted = examples, groups, ridge, weighted
+        matrices = [features(examples.inputs) for features in groups]
+        self.scalers = tuple(Scaler.fit(matrix) for matrix in matrices)
+        self.designs = [with_intercept(s(matrix)) for s, matrix in zip(self.scalers, matrices, strict=True)]
+        self.core_scaler = Scaler.fit(examples.inputs.core)
+        self.scale_design = ErrorScale.design(self.core_scaler, examples.inputs.core)
+        self.scale_solver = LeastSquares(self.scale_design, examples.weights, 1e-3 + 20 / len(examples))
+
+    def _solver(self, design: np.ndarray, weights: np.ndarray) -> LeastSquares:
+        return LeastSquares(design, weights * self.examples.weights, self.ridge or 1e-13)
+
+    def fit(self, targets: np.ndarray, rounds: int) -> tuple[list[np.ndarray], ErrorScale, np.ndarray]:
+        """The coefficients of each group, the scale of the errors, and the errors' log-likelihood."""
+        coefficients = [
+            np.zeros((d.shape[1], len(c))) for d, c in zip(self.designs, self.groups.values(), strict=True)
+        ]
+        errors, weights = targets.copy(), None
+        for _ in range(rounds if self.weighted else 1):
+            for design, columns, own in zip(self.designs, self.groups.values(), coefficients, strict=True):
+                if weights is None:
+                    # Before any scale is known, rows with huge features are the ones to distrust.
+                    start = 1 / np.square(design).mean(1) if self.weighted else np.ones(len(design))
+                    own += self._solver(design, start).solve(errors[:, columns])
+                elif len(columns) > _OWN_WEIGHTS:
+                    shared = np.exp(np.log(weights[:, columns]).mean(1))
+                    own += self._solver(design, shared).solve(errors[:, columns])
+                else:
+                    for i, j in enumerate(columns):
+                        own[:, i : i + 1] += self._solver(design, weights[:, j]).solve(errors[:, j : j + 1])
+                errors[:, columns] = targets[:, columns] - design @ own
+            error_scale = ErrorScale.fit(self.core_scaler, self.scale_design, self.scale_solver, errors)
+            scale = error_scale.of(self.scale_design)
+            relative = scale / np.median(scale, axis=0)
+            squares = np.square(np.minimum(np.abs(errors) / scale, 1e50))
+            # Student-t weights: the later steps remove the slight bias that this robustness brings.
+            weights = 1 / (np.clip(relative, 1e-70, 1e70) ** 2 * (1 + squares / 30))
+        return coefficients, error_scale, -self.examples.mean(np.log(scale) + 4.5 * np.log1p(squares / 7))
+
+
+def _best_link(task: Task, groups: dict[Any, np.ndarray], ridge: float | None) -> Link:
+    """For each parameter, the link under which a quick fit explains it best on its own scale."""
+    links = candidate_links(task.low, task.high)
+    if len(links) == 1:
+        return links[0]
+    examples = task.limited(4000).training
+    fitter, scores = _Fitter(examples, groups, ridge, weighted=True), []
+    for link in links:
+        real = link(examples.targets)
+        scores.append(fitter.fit(real, rounds=2)[2] - examples.mean(np.log(link.inverse(real)[1])))
+    # Values on a bound, as of a discrete target, would give a log link a boundless likelihood.
+    on_bound = ((examples.targets == task.low) | (examples.targets == task.high)).mean(0) > 0.01
+    best = np.where(on_bound, 0, np.argmax(np.nan_to_num(scores, nan=-np.inf), axis=0))
+    return Link(*(np.choose(best, ends) for ends in ([k.low for k in links], [k.high for k in links])))
+
+
+def fit_pilot(
+    task: Task,
+    groups: dict[Any, np.ndarray] | None = None,
+    link: Link | None = None,
+    ridge: float | None = None,
+    weighted: bool = True,
+) -> Pilot:
+    """``groups`` maps feature functions to the parameter columns that use them."""
+    groups = groups or {Encoded(): np.arange(len(task.low))}
+    link = link or _best_link(task, groups, ridge)
+    examples = task.limited(30_000).training if weighted else task.training
+    fitter = _Fitter(examples, groups, ridge, weighted)
+    coefficients, error_scale, _ = fitter.fit(link(examples.targets), rounds=3)
+    return Pilot(
+        tuple(groups),
+        tuple(groups.values()),
+        fitter.scalers,
+        tuple(coefficients),
+        link,
+        error_scale,
+        task.low,
+        task.high,
+    )

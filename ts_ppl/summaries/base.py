@@ -1,0 +1,171 @@
+"""What every first stage has in common."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, NamedTuple, Self
+
+import numpy as np
+
+from ts_ppl.errors import DataError, ModelError
+from ts_ppl.model.arguments import as_numbers
+from ts_ppl.summaries.block import Block, Data
+
+
+class Encoding(NamedTuple):
+    """A summary in coordinates that suit regression. Each array is ``(data sets, k)``."""
+
+    core: np.ndarray  # determines the summary; each entry moves on about one scale
+    extra: np.ndarray  # products of core entries that make a linear second stage exact for common models
+
+
+@dataclass(frozen=True, eq=False)
+class Context:
+    """What training knows about the data when it sets a summary up.
+
+    Attributes:
+        sample: A few hundred simulated data sets, made on first use.
+        examples: ``examples(count)`` gives a matrix of parameters and their data sets.
+        score: ``score(anchors)`` gives a function from data sets to their log-likelihoods and scores.
+    """
+
+    blocks: Sequence[Block]
+    sites: Sequence[str]
+    num_targets: int
+    sample: Callable[[], Data]
+    examples: Callable[[int], tuple[np.ndarray, Data]]
+    score: Callable[[Any], Callable[[Data], np.ndarray]]
+    seed: int
+
+
+class Part(ABC):
+    """A summary that is set up for one problem."""
+
+    @property
+    @abstractmethod
+    def description(self) -> str: ...
+
+    @abstractmethod
+    def summarise(self, data: Data) -> np.ndarray:
+        """``(data sets, k)`` from sites with a leading axis."""
+
+    def encode(self, summary: np.ndarray) -> Encoding:
+        return Encoding(summary, summary[:, :0])
+
+    def names(self, count: int) -> list[str]:
+        """A name for each of the ``count`` core entries."""
+        return [f"entry {i} of {self.description}" for i in range(count)]
+
+
+class Summary(ABC):
+    """A recipe for a first stage."""
+
+    @abstractmethod
+    def attach(self, context: Context) -> list[Part]:
+        """The parts that compute this summary for one problem."""
+
+    def __add__(self, other: Any) -> list[Any]:
+        return [self, *other] if isinstance(other, list) else [self, other]
+
+    def __radd__(self, other: Any) -> list[Any]:
+        return [*other, self] if isinstance(other, list) else [other, self]
+
+
+@dataclass(frozen=True, eq=False)
+class TableSummary(Summary):
+    """A summary of one table of rows. ``site`` restricts it to the table that holds that site."""
+
+    needs_float: ClassVar[bool] = True
+    site: str | None = field(default=None, kw_only=True)
+
+    def fitted(self, block: Block, context: Context | None) -> Self:
+        """This summary with its open choices settled for ``block``."""
+        return self
+
+    @abstractmethod
+    def reduce(self, table: np.ndarray, block: Block) -> np.ndarray:
+        """``(data sets, k)`` from ``(data sets, columns, rows)``."""
+
+    def encode(self, summary: np.ndarray, block: Block) -> Encoding:
+        return Encoding(summary, summary[:, :0])
+
+    def names(self, block: Block) -> list[str]:
+        """Names of the core entries, or of as many as have one."""
+        return []
+
+    def on(self, block: Block, context: Context | None) -> "Applied":
+        return Applied(self.fitted(block, context), block)
+
+    def attach(self, context: Context) -> list[Part]:
+        blocks = [block for block in context.blocks if self.site is None or self.site in block.sites]
+        if not blocks:
+            raise ModelError(
+                f"{type(self).__name__} names {self.site!r}, but the data are {list(context.sites)}."
+            )
+        return [self.on(block, context) for block in blocks]
+
+    def __call__(self, values: Any) -> np.ndarray:
+        """The summary of one data set: a vector, or a matrix with one row per observation."""
+        array = as_numbers(values)
+        if array is None or not array.ndim or not array.size or not np.isfinite(array).all():
+            raise DataError(f"{type(self).__name__} takes one data set: a non-empty array of finite numbers.")
+        block = Block(("data",), len(array), array.size // len(array))
+        return self.on(block, None).summarise({"data": array[None]})[0]
+
+
+@dataclass(frozen=True, eq=False)
+class Applied(Part):
+    summary: TableSummary
+    block: Block
+
+    @property
+    def description(self) -> str:
+        return f"{type(self.summary).__name__}({self.block.name})"
+
+    def summarise(self, data: Data) -> np.ndarray:
+        return self.summary.reduce(
+            self.block.read(data, float if self.summary.needs_float else None), self.block
+        )
+
+    def encode(self, summary: np.ndarray) -> Encoding:
+        return self.summary.encode(summary, self.block)
+
+    def names(self, count: int) -> list[str]:
+        own = self.summary.names(self.block)
+        return own + super().names(count)[len(own) :]
+
+
+def side_by_side(*parts: np.ndarray) -> np.ndarray:
+    """Arrays ``(data sets, columns, ...)`` as one matrix, column after column."""
+    joined = np.concatenate([part.reshape(*part.shape[:2], -1) for part in parts], axis=-1)
+    return joined.reshape(len(joined), -1)
+
+
+def log_spread(spread: np.ndarray, location: np.ndarray | float = 0.0) -> np.ndarray:
+    """The log of a spread, floored at rounding error so that constant data stay finite."""
+    return np.log(spread + np.abs(location) * 1e-16 + 1e-150)
+
+
+def squash(values: np.ndarray, knee: float = 3.0) -> np.ndarray:
+    """Nearly the identity up to ``knee``, and logarithmic beyond."""
+    return knee * np.arcsinh(values / knee)
+
+
+def fisher_z(correlation: np.ndarray) -> np.ndarray:
+    return np.arctanh(np.clip(correlation, -1 + 1e-12, 1 - 1e-12))
+
+
+def standardise(table: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The mean, the standard deviation and the standardised values along the last axis."""
+    mean = table.mean(-1, keepdims=True)
+    centred = table - mean
+    sd = np.sqrt(np.vecdot(centred, centred)[..., None] / table.shape[-1])
+    return mean, sd, np.divide(centred, np.where(sd > 0, sd, 1.0), out=centred)
+
+
+def correlations(standard: np.ndarray) -> np.ndarray:
+    """Correlations between standardised columns: all pairs of up to 16, and near neighbours of more."""
+    columns, rows = standard.shape[1:]
+    if columns <= 16:
+        return (standard @ standard.mT / rows)[:, *np.triu_indices(columns, 1)]
+    return np.concatenate([np.vecdot(standard[:, k:], standard[:, :-k]) / rows for k in (1, 2)], axis=1)

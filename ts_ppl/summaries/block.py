@@ -1,0 +1,75 @@
+"""Data sites whose rows belong together, seen as one table."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+
+from ts_ppl.domain import Domain
+
+Data = Mapping[str, np.ndarray]
+View = Literal["columns", "pooled", "row means", "row spreads"]
+
+
+@dataclass(frozen=True, eq=False)
+class Block:
+    """How to read sites as an array ``(data sets, columns, rows)``, and what is known about its rows.
+
+    Attributes:
+        kind: ``"iid"`` rows are exchangeable, ``"design"`` rows differ in known ways, ``"series"`` rows
+            depend on one another in order, and ``"plain"`` rows have no known structure.
+        stacked: Each site is one row, as when a Python loop observes them. Otherwise sites are columns.
+        keep: The rows that a mask leaves, or None for all.
+        domain: The support of each column, widened by half a step where data can lie on a bound.
+        design: Curves ``(rows, k)`` that span how the location varies over the rows.
+        dispersion: The same for the log of the noise scale.
+        precision: Known relative weights of the rows.
+        normal: The noise is known to be Gaussian.
+        clusters: The number of components, if the rows come from a mixture.
+        view: Read the columns as they are, as one pool, or reduced along each row.
+    """
+
+    sites: tuple[str, ...]
+    rows: int
+    columns: int = 1
+    kind: Literal["iid", "design", "series", "plain"] = "iid"
+    stacked: bool = False
+    keep: np.ndarray | None = None
+    domain: Domain = field(default_factory=Domain)
+    design: np.ndarray | None = None
+    dispersion: np.ndarray | None = None
+    precision: np.ndarray | None = None
+    normal: bool = False
+    clusters: int = 1
+    view: View = "columns"
+
+    @property
+    def name(self) -> str:
+        sites = f"{self.sites[0]}..{self.sites[-1]}" if len(self.sites) > 3 else ", ".join(self.sites)
+        return sites if self.view == "columns" else f"{self.view} of {sites}"
+
+    @property
+    def width(self) -> int:
+        """The number of columns that ``read`` gives."""
+        return self.columns if self.view == "columns" else 1
+
+    def read(self, data: Data, dtype: type | None = float) -> np.ndarray:
+        count = len(data[self.sites[0]])
+        if self.stacked:
+            table = np.stack([data[site].reshape(count, -1) for site in self.sites], axis=-1)
+        else:
+            rows = self.rows if self.keep is None else len(self.keep)
+            parts = [data[site].reshape(count, rows, -1).mT for site in self.sites]
+            table = parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)
+        table = np.asarray(table if self.keep is None else table[..., self.keep], dtype)
+        if self.view == "pooled":
+            return table.reshape(count, 1, -1)
+        if self.view == "row means":
+            return table.mean(1, float, keepdims=True)
+        return table.std(1, float, keepdims=True) if self.view == "row spreads" else table
+
+    def label(self, statistics: list[str], columns: int) -> list[str]:
+        """Names for statistics that are computed for each column in turn."""
+        names = [self.name] if columns == 1 else [f"{self.name} column {j}" for j in range(columns)]
+        return [f"{statistic} of {name}" for name in names for statistic in statistics]

@@ -1,0 +1,77 @@
+"""What a linear Gaussian description of a series misses."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ts_ppl.summaries.autoregressive import autocorrelations, burg
+from ts_ppl.summaries.base import TableSummary, side_by_side, squash, standardise
+from ts_ppl.summaries.block import Block
+
+
+def _residuals(table: np.ndarray, block: Block, order: int) -> tuple[np.ndarray, np.ndarray]:
+    """The standardised innovations of an AR fit, and the standardised value before each."""
+    standard = standardise(block.domain.to_real(table))[2]
+    return standardise(burg(standard, order)[1])[2], standard[..., order - 1 : -1]
+
+
+def is_linear_gaussian(table: np.ndarray, block: Block) -> bool:
+    """Do simulated series leave Gaussian white innovations after a linear fit?"""
+    shocks, before = _residuals(table, block, int(np.clip(block.rows // 10, 1, 10)))
+    size = standardise(np.abs(shocks))[2]
+    scores = shocks.shape[-1] ** 0.5 * side_by_side(
+        (shocks**3).mean(-1) / 6**0.5,
+        ((shocks**4).mean(-1) - 3) / 24**0.5,
+        autocorrelations(size, [1, 2]),
+        (shocks * standardise(before**2)[2]).mean(-1),
+    )
+    return bool((np.nanmean(scores**2, axis=0) < 1.5).all())
+
+
+@dataclass(frozen=True, eq=False)
+class Dynamics(TableSummary):
+    """For each column: clustering of large innovations, their shape, and their pull on the last value."""
+
+    def reduce(self, table: np.ndarray, block: Block) -> np.ndarray:
+        shocks, before = _residuals(table, block, 2)
+        rows = shocks.shape[-1]
+        size = np.abs(shocks)
+        typical = size.mean(-1, keepdims=True) + 1e-12
+        parts = [np.log(typical), squash(np.vecdot(shocks**2, shocks) / rows)]
+        parts += [np.vecdot(shocks, curve) / rows for curve in (np.abs(before), np.tanh(2 * before))]
+        level = np.log(size / typical + 0.05)
+        parts += [
+            level.mean(-1),
+            np.vecdot(level, before) / rows,
+            np.vecdot(level[..., 1:], shocks[..., :-1]) / rows,
+        ]
+        # Averages over doubling windows of the past, since volatility can persist for hundreds of steps.
+        for values in (size, level):
+            standard = standardise(values)[2]
+            sums = np.cumsum(standard, axis=-1)
+            for lag in (2**k for k in range(8) if 2**k < rows / 4):
+                window = sums[..., lag:-1] - sums[..., : -lag - 1]
+                parts.append(np.vecdot(standard[..., lag + 1 :], window) / (rows * lag))
+        return side_by_side(*parts)
+
+
+@dataclass(frozen=True, eq=False)
+class CrossLags(TableSummary):
+    """A first-order vector autoregression, with the correlations between its innovations."""
+
+    def reduce(self, table: np.ndarray, block: Block) -> np.ndarray:
+        _, sd, standard = standardise(block.domain.to_real(table))
+        past, present = standard[..., :-1], standard[..., 1:]
+        gram = np.nan_to_num(past @ past.mT) + 1e-9 * np.eye(block.width)
+        matrix = np.linalg.solve(gram, past @ present.mT).mT
+        _, noise, shocks = standardise(present - matrix @ past)
+        own_units = matrix * sd / np.where(sd > 0, sd, 1.0).mT
+        return side_by_side(squash(own_units), np.log(noise * sd + 1e-150), shocks @ shocks.mT / block.rows)
+
+
+@dataclass(frozen=True, eq=False)
+class Ends(TableSummary):
+    """The first and last two values, standardised. They complete an AR model's sufficient statistic."""
+
+    def reduce(self, table: np.ndarray, block: Block) -> np.ndarray:
+        return side_by_side(standardise(block.domain.to_real(table))[2][..., [0, 1, -2, -1]])

@@ -1,0 +1,62 @@
+"""The user's own function as a first stage."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import jax
+import numpy as np
+
+from ts_ppl.errors import ModelError
+from ts_ppl.model.arguments import as_numbers
+from ts_ppl.summaries.base import Context, Part, Summary
+from ts_ppl.summaries.block import Data
+
+
+@dataclass(frozen=True, eq=False)
+class Function(Summary):
+    """``function`` takes one data set, as an array or, with several sites, a dict, and gives some numbers."""
+
+    function: Callable[[Any], Any]
+
+    def attach(self, context: Context) -> list[Part]:
+        return [FunctionPart(self.function, tuple(context.sites))]
+
+
+@dataclass(frozen=True, eq=False)
+class FunctionPart(Part):
+    function: Callable[[Any], Any]
+    sites: tuple[str, ...]
+
+    @property
+    def description(self) -> str:
+        return getattr(self.function, "__name__", type(self.function).__name__)
+
+    def _one(self, data: Data) -> Any:
+        return self.function(data[self.sites[0]] if len(self.sites) == 1 else dict(data))
+
+    @cached_property
+    def _compiled(self) -> Callable[[Data], Any]:
+        return jax.jit(jax.vmap(lambda data: jax.numpy.asarray(self._one(data))))
+
+    def summarise(self, data: Data) -> np.ndarray:
+        data = {site: data[site] for site in self.sites}
+        count = len(data[self.sites[0]])
+        with jax.enable_x64(True):
+            try:
+                # Padding to a power of two keeps the number of compilations small.
+                rows = np.minimum(np.arange(2 ** int(np.ceil(np.log2(count)))), count - 1)
+                results: Any = np.asarray(self._compiled({s: a[rows] for s, a in data.items()}))[:count]
+            except Exception:  # it is written in plain NumPy; a real fault is raised again below
+                results = [self._one({s: a[i].copy() for s, a in data.items()}) for i in range(count)]
+        summary = as_numbers(results)
+        if summary is None or summary.ndim > 2 or not summary.size:
+            shapes = sorted(
+                {getattr(as_numbers(result), "shape", ("not numbers",)) for result in results}, key=str
+            )
+            raise ModelError(
+                f"The summary {self.description} must return a number or a vector of one fixed length for "
+                f"each data set, but its results have shape {', '.join(map(str, shapes[:3]))}. Flatten or pad them."
+            )
+        return summary.reshape(count, -1).astype(float)

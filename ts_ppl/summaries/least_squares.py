@@ -1,0 +1,128 @@
+"""Regression on the design: the first stage for data with covariates."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+
+from ts_ppl.errors import DataError, ModelError
+from ts_ppl.model.arguments import as_numbers
+from ts_ppl.summaries.base import (
+    Context,
+    TableSummary,
+    correlations,
+    fisher_z,
+    log_spread,
+    side_by_side,
+    squash,
+    standardise,
+)
+from ts_ppl.summaries.block import Block
+
+_LEVELS = np.array([0.0, 0.02, 0.1, 0.25, 0.5, 0.75, 0.9, 0.98, 1.0])
+
+
+def span(curves: np.ndarray, most: int | None = None) -> np.ndarray:
+    """A constant, then the leading directions of ``curves`` ``(rows, k)``; all of mean square one."""
+    centred = curves - curves.mean(0)
+    size = np.linalg.norm(centred, axis=0)
+    varying = size > 1e-13 * np.linalg.norm(curves, axis=0)
+    vectors, strengths, _ = np.linalg.svd(centred[:, varying] / size[varying], full_matrices=False)
+    kept = vectors[:, strengths > 1e-7 * strengths.max(initial=0)][:, :most]
+    return np.column_stack([np.ones(len(curves)), kept * len(curves) ** 0.5])
+
+
+@dataclass(frozen=True, eq=False)
+class LeastSquares(TableSummary):
+    """Least-squares coefficients of each column on the design, and the size of the residuals.
+
+    Training reads the design off the model, and adds what the noise calls for: known weights, a fit on the
+    link scale for counts, a robust fit for heavy tails, and a regression of the dispersion.
+
+    Args:
+        design: A matrix with one row per observation, in place of the model's. Outside training the result
+            is its coefficients, then the residual standard deviation.
+    """
+
+    design: Any = None
+    basis: np.ndarray | None = None
+
+    def fitted(self, block: Block, context: Context | None) -> Self:
+        design = block.design
+        if self.design is not None:
+            design = as_numbers(self.design)
+            if design is None or design.shape[:1] != (block.rows,) or not np.isfinite(design).all():
+                raise DataError(f"The design for {block.name!r} must be finite numbers in {block.rows} rows.")
+            design = design.reshape(block.rows, -1).astype(float)
+            if context is None:
+                return replace(self, design=design)
+        elif design is None and (context is None or block.kind == "plain"):
+            raise ModelError(f"No model gives a design for {block.name!r}. Pass one: LeastSquares(design).")
+        return replace(self, design=None, basis=np.ones((block.rows, 1)) if design is None else span(design))
+
+    def reduce(self, table: np.ndarray, block: Block) -> np.ndarray:
+        if self.basis is None:
+            coefficients = table @ np.linalg.pinv(self.design).T
+            residuals = table - coefficients @ self.design.T
+            return side_by_side(coefficients, np.sqrt((residuals**2).mean(-1)))
+        return np.concatenate([side_by_side(*part) for part in self._parts(table, block) if part], axis=1)
+
+    def _parts(self, table: np.ndarray, block: Block) -> tuple[list[np.ndarray], list[np.ndarray]]:
+        basis, rows = np.asarray(self.basis), block.rows
+        binary = block.domain.discrete and (block.domain.high - block.domain.low <= 2).all()
+        if binary:
+            return [_times(table, basis / rows)], [correlations(standardise(table)[2])[:, None]]
+        real = block.domain.to_real(table)
+        root = np.ones(rows) if block.precision is None else np.sqrt(block.precision)
+        coefficients = _times(real, np.linalg.pinv(basis * root[:, None]).T * root[:, None])
+        parts = [coefficients]
+        if block.domain.discrete:
+            # Counts have a variance that follows the mean; their sufficient statistics are on their own scale.
+            weights = 1 / (1 / (table - block.domain.low) + 1 / (block.domain.high - table))
+            parts += [_weighted_fit(real, weights, basis)] if basis.shape[1] <= 24 else []
+        residuals = (real - _times(coefficients, basis.T)) * root
+        _, sd, standard = standardise(residuals)
+        parts.append(log_spread(sd, coefficients[..., :1]))
+        if real is not table:
+            own = _times(
+                table - block.domain.low if np.isfinite(block.domain.low).all() else table, basis / rows
+            )
+            total = np.abs(own[..., :1])
+            parts += [log_spread(total), own[..., 1:] / total]
+        if not block.normal:
+            parts += _robust(standard, sd, basis * root[:, None], fit=not block.domain.discrete)
+        if block.dispersion is not None:
+            parts += [_times(f, block.dispersion / rows) for f in (standard**2, np.log(standard**2 + 0.02))]
+        return parts, [fisher_z(correlations(standard))[:, None]]
+
+    def names(self, block: Block) -> list[str]:
+        count = 0 if self.basis is None or block.width > 1 else self.basis.shape[1]
+        return block.label(["level", *(f"regression coefficient {k}" for k in range(1, count))][:count], 1)
+
+
+def _times(table: np.ndarray, matrix: np.ndarray) -> np.ndarray:
+    """``table @ matrix`` as one large product, which is much faster than a stack of small ones."""
+    return (table.reshape(-1, table.shape[-1]) @ matrix).reshape(*table.shape[:-1], -1)
+
+
+def _weighted_fit(values: np.ndarray, weights: np.ndarray, basis: np.ndarray) -> np.ndarray:
+    size = basis.shape[1]
+    weights = weights / weights.sum(-1, keepdims=True)
+    gram = _times(weights, (basis[:, :, None] * basis[:, None]).reshape(len(basis), -1))
+    gram = np.nan_to_num(gram).reshape(*gram.shape[:-1], size, size) + 1e-12 * np.eye(size)
+    return np.linalg.solve(gram, _times(weights * values, basis)[..., None])[..., 0]
+
+
+def _robust(standard: np.ndarray, sd: np.ndarray, basis: np.ndarray, fit: bool) -> list[np.ndarray]:
+    """How a fit that resists outliers differs from least squares, and the quantiles of its residuals."""
+    ranks = np.round(_LEVELS * (standard.shape[-1] - 1)).astype(int)
+    inverse = np.linalg.pinv(basis).T
+    shift = np.zeros((*standard.shape[:2], basis.shape[1]))
+    residuals = standard
+    for step in range(5 if fit else 1):
+        quantiles = np.sort(residuals, axis=-1)[..., ranks]
+        spread = quantiles[..., 5:6] - quantiles[..., 3:4] + 1e-9
+        if fit and step < 4:
+            shift += 1.4 * _times(residuals / (1 + 0.5 * (residuals / spread) ** 2), inverse)
+            residuals = standard - _times(shift, basis.T)
+    return [*([shift * sd] if fit else []), np.log(spread), squash(quantiles / spread)]

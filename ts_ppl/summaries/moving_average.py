@@ -1,0 +1,112 @@
+"""A moving-average fit: the first stage for series whose memory ends after a few steps."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import fft, ndimage
+
+from ts_ppl.limits import require_count
+from ts_ppl.summaries.base import Encoding, TableSummary, log_spread, side_by_side
+from ts_ppl.summaries.block import Block
+
+_NOISE_FLOORS = (1e-4, 1e-3, 1e-2)
+
+
+@dataclass(frozen=True, eq=False)
+class MovingAverage(TableSummary):
+    """For each column, an approximate Gaussian maximum-likelihood fit of an MA model.
+
+    It gives the autocovariances over the innovation variance, the log of that variance, the cepstrum, the
+    depth of the spectrum's troughs, and how fast the likelihood falls when they are filled in.
+
+    Args:
+        order: The number of lags.
+        centre: Subtract the mean. Leave it in if it is known to be zero.
+    """
+
+    order: int = 1
+    centre: bool = True
+
+    def __post_init__(self) -> None:
+        require_count("order", self.order)
+
+    def reduce(self, table: np.ndarray, block: Block) -> np.ndarray:
+        series = np.nan_to_num(block.domain.to_real(table)).reshape(-1, table.shape[-1])
+        mean = series.mean(1, keepdims=True) * self.centre
+        log_size = log_spread(np.abs(series - mean).mean(1, keepdims=True), mean)
+        fit = _SineFit((series - mean) / np.exp(log_size), self.order)
+        log_spectrum = np.log(fit.spectrum)
+        cepstrum = log_spectrum @ fit.cosines.T / series.shape[1]
+        parts = [fit.covariances / np.exp(cepstrum[:, :1]), cepstrum[:, :1] + 2 * log_size, cepstrum[:, 1:]]
+        parts += [log_spectrum[:, [0, -1]], log_spectrum.min(1, keepdims=True)]
+        best = fit.deviance(fit.spectrum)
+        for floor in _NOISE_FLOORS:
+            parts.append(
+                np.arcsinh(fit.deviance(fit.spectrum + floor * np.abs(fit.covariances[:, :1])) - best)
+            )
+        return np.concatenate(parts, axis=1).reshape(len(table), -1)
+
+    def encode(self, summary: np.ndarray, block: Block) -> Encoding:
+        own = summary.reshape(len(summary), block.width, -1)
+        log_variance, cepstrum = own[..., self.order + 1], own[..., self.order + 2 : 2 * self.order + 2]
+        # The MA coefficients are the power series of the exponential of the cepstrum.
+        series = [np.ones_like(log_variance)]
+        for k in range(1, self.order + 1):
+            series.append(sum(j * cepstrum[..., j - 1] * series[k - j] for j in range(1, k + 1)) / (2 * k))
+        return Encoding(summary, side_by_side(np.exp(log_variance / 2), *series[2:]))
+
+    def names(self, block: Block) -> list[str]:
+        lags = range(1, self.order + 1)
+        statistics = [
+            "relative variance",
+            *(f"autocovariance at lag {k}" for k in lags),
+            "innovation variance",
+        ]
+        statistics += [f"cepstrum at lag {k}" for k in lags]
+        statistics += [
+            "power at the lowest frequency",
+            "power at the highest frequency",
+            "least spectral power",
+        ]
+        return block.label(
+            [*statistics, *["sharpness of the spectral trough"] * len(_NOISE_FLOORS)], block.width
+        )
+
+
+class _SineFit:
+    """Whittle's iteration after a sine transform.
+
+    The transform makes an MA covariance diagonal but for a term from each end of the series. That term would
+    fill in the spectral troughs near a unit root, so its leading part, which is all of it up to order 2, is
+    estimated and removed.
+    """
+
+    def __init__(self, series: np.ndarray, order: int):
+        size = series.shape[1]
+        angles = np.pi * np.arange(1, size + 1) / (size + 1)
+        self.cosines = np.cos(np.arange(order + 1)[:, None] * angles) * np.r_[1, [2] * order][:, None]
+        self._ends = 2 * np.sin(angles) / (size + 1) ** 0.5 * (np.arange(size) % 2 == np.c_[[0, 1]])
+        self._sines = fft.dst(series, type=1, norm="ortho")
+        products = (self.cosines[:, None] * self.cosines).reshape(-1, size).T
+        power = self._sines**2 + 1e-12
+        self.spectrum = ndimage.uniform_filter1d(power, max(size // 10, 3), mode="reflect").clip(1e-12)
+        for _ in range(5):
+            weights = 1 / self.spectrum**2
+            gram = (weights @ products).reshape(-1, order + 1, order + 1)
+            gram += 1e-13 * gram[:, :1, :1] * np.eye(order + 1)
+            self.covariances = np.linalg.solve(gram, ((weights * power) @ self.cosines.T)[..., None])[..., 0]
+            self.spectrum = np.maximum(self.covariances @ self.cosines, self.spectrum / 4)
+            variance, score, _ = self._end_effects(self.spectrum)
+            power = (self._sines - (variance * score) @ self._ends) ** 2 + variance @ self._ends**2
+
+    def _end_effects(self, spectrum: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        corner, inverse = self.covariances[:, 2:3].sum(1, keepdims=True), 1 / spectrum
+        determinant = np.maximum(1 + corner * (inverse @ self._ends.T**2), 0.05)
+        return corner / determinant, (self._sines * inverse) @ self._ends.T, determinant
+
+    def deviance(self, spectrum: np.ndarray) -> np.ndarray:
+        """Minus twice the log-likelihood, with the scale profiled out."""
+        variance, score, determinant = self._end_effects(spectrum)
+        quadratic = np.vecdot(self._sines, self._sines / spectrum) - np.vecdot(variance, score**2)
+        total = spectrum.shape[1] * np.log(quadratic.clip(1e-9)) + np.log(spectrum).sum(1)
+        return (total + np.log(determinant).sum(1))[:, None]

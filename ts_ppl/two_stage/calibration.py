@@ -1,0 +1,75 @@
+"""Intervals from the errors on held-out simulations."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.special import ndtri
+
+from ts_ppl.regressors.algebra import LeastSquares, fit_log_scale
+from ts_ppl.regressors.base import Examples, Guess, Rule, Task
+from ts_ppl.regressors.frame import Chart
+
+_LEVELS = 1001
+
+
+@dataclass(frozen=True, eq=False)
+class Calibration:
+    """Errors below and above the centre each get a local scale; held-out quantiles then set the widths.
+
+    Attributes:
+        sides: Coefficients ``(2, basis, parameters)`` of the log of those scales, over the guess's own.
+        levels, quantiles: The distribution of the scaled held-out errors, for each parameter.
+        spread: The root mean square of the errors over the guess's scale.
+    """
+
+    chart: Chart
+    sides: np.ndarray
+    levels: np.ndarray
+    quantiles: np.ndarray
+    spread: np.ndarray
+
+    @classmethod
+    def fit(cls, rule: Rule, task: Task, guess: Guess, held_guess: Guess) -> "Calibration":
+        training, held = task.training, task.held_out
+        chart = Chart.fit(guess, rule.link, min(21, len(training) // 200))
+        basis, errors = chart(guess)[1], training.errors(guess)
+        sides = np.zeros((2, basis.shape[1], errors.shape[1]), np.float32)
+        for side, j in np.ndindex(2, errors.shape[1]):
+            if (rows := errors[:, j] * (2 * side - 1) > 0).sum() > 100:
+                solver = LeastSquares(basis[rows], training.weights[rows], 1e-3 + 50 / rows.sum())
+                sides[side, :, j] = fit_log_scale(basis[rows], solver, errors[rows, j : j + 1], steps=1)[:, 0]
+        below, above = _side_scales(chart, sides, held_guess)
+        residuals = held.targets - held_guess.centre
+        levels, quantiles = _distribution(residuals / np.where(residuals < 0, below, above), held)
+        return cls(chart, sides, levels, quantiles, np.sqrt(held.mean(held.errors(held_guess) ** 2)))
+
+    def _quantile(self, level: float) -> np.ndarray:
+        inner = float(np.clip(level, self.levels[0], self.levels[-1]))
+        values = np.array([np.interp(inner, self.levels, column) for column in self.quantiles.T])
+        # Past the most extreme held-out error, the tail is taken to be at least as heavy as a Laplace one.
+        return values if inner == level else values * (ndtri(level) / ndtri(inner)) ** 2
+
+    def limits(self, guess: Guess, prob: float) -> tuple[np.ndarray, np.ndarray]:
+        below, above = _side_scales(self.chart, self.sides, guess)
+        low, high = (self._quantile(level) for level in ((1 - prob) / 2, (1 + prob) / 2))
+        return guess.centre + low * np.where(low < 0, below, above), guess.centre + high * np.where(
+            high < 0, below, above
+        )
+
+
+def _side_scales(chart: Chart, sides: np.ndarray, guess: Guess) -> np.ndarray:
+    return guess.scale * np.exp(np.clip(chart(guess)[1] @ sides, -2, 2))
+
+
+def _distribution(scores: np.ndarray, held: Examples) -> tuple[np.ndarray, np.ndarray]:
+    """Weighted quantiles at the plotting positions k / (n + 1), which give exact coverage on average."""
+    count = len(scores)
+    levels = (1 - np.cos(np.linspace(0, np.pi, _LEVELS))) / 2 * (count - 1) / (count + 1) + 1 / (count + 1)
+    columns = []
+    for column in scores.T:
+        order = np.argsort(column)
+        weights = held.weights[order] / held.weights.mean()
+        columns.append(
+            np.interp(levels, (np.cumsum(weights) - weights / 2 + 0.5) / (count + 1), column[order])
+        )
+    return levels, np.column_stack(columns)

@@ -1,0 +1,109 @@
+"""The first stage that ``ts.train`` picks for each kind of data."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from ts_ppl.domain import Domain
+from ts_ppl.summaries import (
+    Autoregressive,
+    Frequencies,
+    Identity,
+    LeastSquares,
+    Moments,
+    MovingAverage,
+    Quantiles,
+    Spectrum,
+)
+from ts_ppl.summaries.autoregressive import memory
+from ts_ppl.summaries.base import Context, Part, TableSummary, standardise
+from ts_ppl.summaries.block import Block
+from ts_ppl.summaries.dynamics import CrossLags, Dynamics, Ends, is_linear_gaussian
+from ts_ppl.summaries.frequencies import atoms
+from ts_ppl.summaries.mixture import MixtureQuantiles
+
+_FEW_VALUES = 32
+_FEW_COLUMNS = 8
+Choice = list[tuple[TableSummary, Block]]
+
+
+def default_parts(context: Context, is_smooth: Callable[[Block], bool]) -> list[Part]:
+    """``is_smooth`` says that a block is known to hold draws of one continuous distribution."""
+    chosen: Choice = []
+    for block in context.blocks:
+        if block.kind == "iid":
+            chosen += _for_exchangeable(block, context, is_smooth)
+        elif block.rows * block.columns <= _FEW_VALUES or (block.kind == "plain" and block.rows <= 256):
+            chosen += [(Identity(), block)]
+            if block.kind != "plain" and block.rows >= 8:
+                chosen += _for_structured(block, context)
+        else:
+            chosen += _for_structured(block, context)
+    return [summary.on(block, context) for summary, block in chosen]
+
+
+def _for_exchangeable(block: Block, context: Context, is_smooth: Callable[[Block], bool]) -> Choice:
+    quantiles = (
+        MixtureQuantiles(56, block.clusters)
+        if 1 < block.clusters <= 6 and block.columns == 1 and block.rows >= 20
+        else Quantiles()
+    )
+    if is_smooth(block):
+        return [(quantiles, replace(block, view="pooled") if block.columns > 1 else block)]
+    if block.width > _FEW_COLUMNS:
+        return [(Moments(2, real=not block.domain.discrete), block), *_across_columns(block)]
+    table = block.read(context.sample())
+    tied = atoms(table)
+    chosen: Choice = [(Frequencies(), block)] if len(tied) else []
+    if block.domain.discrete:
+        few_values = (block.domain.high - block.domain.low <= 16).all()
+        chosen += [(Moments(2 if few_values else 4), block)]
+        return chosen if few_values else [*chosen, (Moments(2, real=True), block), (Quantiles(9), block)]
+    chosen += [(quantiles, block)]
+    if block.width > 1 or len(tied):
+        chosen += [(Moments(2 if not len(tied) else 4, real=True), block), (Moments(2), block)]
+    return chosen + (_across_columns(block) if block.width > 2 else [])
+
+
+def _across_columns(block: Block) -> Choice:
+    """For wide rows, as of groups with random effects: how the rows differ, and what they share."""
+    domain = replace(block.domain, low=block.domain.low.min(), high=block.domain.high.max())
+    free = Domain(np.array(-0.01 if domain.discrete else 0.0))
+    return [
+        (Quantiles(12), replace(block, view="pooled", domain=domain)),
+        (Quantiles(12), replace(block, view="row means", domain=domain)),
+        (Quantiles(9), replace(block, view="row spreads", domain=free)),
+    ]
+
+
+def _for_structured(block: Block, context: Context) -> Choice:
+    if block.kind == "plain":
+        return [(Quantiles(), block), (Moments(), block)]
+    if block.width > _FEW_COLUMNS * 4:
+        return [(Moments(2), block), *_across_columns(block)]
+    if block.kind == "design" or block.rows < 8:
+        return [(LeastSquares(), block)]
+    table = block.domain.to_real(block.read(context.sample()))
+    ar_order, ma_order = memory(table)
+    chosen: Choice
+    if ma_order and (ar_order is None or ma_order < ar_order):
+        mean, sd, _ = standardise(table)
+        # With zero mean, n * mean^2 / variance averages at most the sum of the 2q + 1 autocorrelations.
+        centre = np.nanmean(block.rows * (mean / sd) ** 2) > 2 * ma_order + 1
+        chosen = [(Autoregressive(ma_order), block), (MovingAverage(ma_order, bool(centre)), block)]
+    elif ar_order is not None:
+        chosen = [(Autoregressive(ar_order + 2, "burg"), block), (Ends(), block)]
+    else:
+        chosen = [(Autoregressive(method="burg"), block), (Ends(), block)]
+        chosen += [(Spectrum(), block)] if block.width == 1 else []
+    if block.design is not None and block.design.size:
+        chosen += [(LeastSquares(), block)]
+    if 1 < block.width <= _FEW_COLUMNS:
+        chosen += [(CrossLags(), block)]
+    if not is_linear_gaussian(block.read(context.sample()), block) and block.width <= _FEW_COLUMNS:
+        marginal = block.domain.low.shape[-1:] != (block.rows,) and block.domain.high.shape[-1:] != (
+            block.rows,
+        )
+        chosen += [(Dynamics(), block), *([(Quantiles(13), block)] if marginal else [])]
+    return chosen

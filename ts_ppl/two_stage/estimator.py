@@ -1,0 +1,231 @@
+"""A trained Two-Stage estimator."""
+
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from html import escape
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from ts_ppl.errors import DataError, ReliabilityWarning
+from ts_ppl.estimate import Estimate, Intervals
+from ts_ppl.labels import entry_names, flatten, unflatten
+from ts_ppl.losses import Loss
+from ts_ppl.model.batch import warn_invalid
+from ts_ppl.model.problem import Problem
+from ts_ppl.progress import progress
+from ts_ppl.regressors.base import Guess, Inputs, Rule, Task
+from ts_ppl.seeds import Seed
+from ts_ppl.summaries.block import Data
+from ts_ppl.threads import single_blas
+from ts_ppl.two_stage.calibration import Calibration
+from ts_ppl.two_stage.first_stage import FirstStage
+from ts_ppl.two_stage.reader import DataSets, Reader
+from ts_ppl.two_stage.support import Support
+from ts_ppl.two_stage.typicality import Typicality
+
+_CHUNK_VALUES, _CHUNK_SETS = 2**23, 2048
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Estimator:
+    """Made by ``ts.train``. ``print(estimator)`` tells what was chosen and how well it learned.
+
+    Attributes:
+        training: ``simulations`` used, how many were ``dropped`` as not finite, ``seconds`` and ``risk``.
+    """
+
+    reader: Reader
+    first_stage: FirstStage
+    rule: Rule
+    support: Support
+    calibration: Calibration
+    typicality: Typicality
+    loss: Loss
+    held_out: dict[str, np.ndarray]
+    training: dict[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def calibrated(
+        cls,
+        reader: Reader,
+        first_stage: FirstStage,
+        names: list[str],
+        rule: Rule,
+        task: Task,
+        support: Support,
+        false_alarm: float,
+    ) -> "Estimator":
+        task = task.limited(16_000)
+        held = task.held_out
+        guess, held_guess = rule.predict(task.training.inputs), rule.predict(held.inputs)
+        errors = np.abs(
+            flatten(support.project(held_guess.point, held_guess.scale), support.shapes) - held.targets
+        )
+        spread = np.abs(held.targets - np.median(held.targets, axis=0))
+        scores = {
+            "rmse": np.sqrt(held.mean(errors**2)),
+            "prior sd": np.sqrt(held.mean((held.targets - held.mean(held.targets)) ** 2)),
+            "median error": np.median(errors, axis=0),
+            "shrinkage": np.median(errors, axis=0) / np.maximum(np.median(spread, axis=0), 1e-300),
+        }
+        calibration = Calibration.fit(rule, task, guess, held_guess)
+        typicality = Typicality.fit(rule, task, guess, held_guess, names, false_alarm)
+        return cls(reader, first_stage, rule, support, calibration, typicality, task.loss, scores)
+
+    @property
+    def validation(self) -> pd.DataFrame:
+        """Errors on held-out simulations. ``shrinkage`` is the median error over the prior's own, so that 1
+        means that nothing was learned."""
+        return pd.DataFrame(self.held_out, index=pd.Index(entry_names(self.support.shapes), name="parameter"))
+
+    def estimate(self, data: Any) -> Estimate:
+        """Estimate from one data set: a ``Problem``, ``{site: values}``, or the bare values.
+
+        Raises ``DataError`` for data that the estimator cannot take, and warns if they are atypical.
+        """
+        result = self.quietly(data)
+        if result.status == "atypical":
+            warnings.warn(f"{result.reasons[0]} The estimate may be wrong.", ReliabilityWarning, stacklevel=2)
+        return result
+
+    def quietly(self, data: Any) -> Estimate:
+        """``estimate`` without the warning."""
+        columns = {site: values[None] for site, values in self.reader.one(data).items()}
+        result = self._apply(DataSets(pd.RangeIndex(1), columns, {}), single=True)[0]
+        if result.status == "invalid":
+            raise DataError(result.reasons[0])
+        return result
+
+    def estimate_many(self, data: Any) -> Estimate:
+        """Estimate from many data sets, with a leading axis on every result.
+
+        ``data`` is a ``Batch``, a stacked array, ``{site: stacked array}``, a pandas group-by, or a list or
+        mapping of what ``estimate`` takes. Unusable data sets get the status ``"invalid"``, NaN results and
+        one warning. Atypical ones bring a warning if they are more, or further out, than chance explains.
+        """
+        sets = self.reader.many(data)
+        result, excess = self._apply(sets, single=False)
+        warn_invalid(
+            {i: why for i, why in result.reasons.items() if result.status[i] == "invalid"}, sets.labels
+        )
+        atypical, expected = int((excess > 1).sum()), len(excess) * self.typicality.false_alarm
+        if excess.max() > 4 * max(expected, 1) or atypical > 3 * expected + 4 * expected**0.5:
+            worst = int(excess.argmax())
+            warnings.warn(
+                f"{atypical} of {len(excess)} data sets are atypical, where chance would give {expected:.2g}. "
+                f"The worst is {sets.labels[worst : worst + 1].tolist()[0]!r}. {result.reasons[worst]}",
+                ReliabilityWarning,
+                stacklevel=2,
+            )
+        return result
+
+    def refine(self, problem: Problem, *, seed: Seed = 0, num_simulations: int | None = None) -> Estimate:
+        """Estimate for one data set after rounds of simulation near it. It needs no likelihood.
+
+        ``num_simulations`` is the number in each round. The intervals are calibrated on the last round.
+        """
+        from ts_ppl.two_stage.refinement import refine
+
+        return refine(self, problem, seed, num_simulations)
+
+    def _valid_chunks(self, sets: DataSets, invalid: dict[int, str]) -> Iterator[tuple[np.ndarray, Data]]:
+        """Positions and stacks of usable data sets. Adds the others to ``invalid``."""
+        size = sum(int(np.prod(shape)) for shape in self.reader.shapes.values())
+        step = int(np.clip(_CHUNK_VALUES // size, 1, _CHUNK_SETS))
+        for start in range(0, len(sets.labels), step):
+            rows = np.arange(start, min(start + step, len(sets.labels)))
+            rows = rows[[i not in invalid for i in rows.tolist()]] if sets.invalid else rows
+            if not len(rows):
+                continue
+            data = {
+                site: own[start : start + step]
+                if isinstance(own, np.ndarray)
+                else np.stack([own[i] for i in rows])
+                for site, own in sets.columns.items()
+            }
+            if faults := self.reader.faults(data):
+                invalid |= {int(rows[i]): why for i, why in faults.items()}
+                rows, data = (
+                    np.delete(rows, list(faults)),
+                    {s: np.delete(a, list(faults), 0) for s, a in data.items()},
+                )
+            if len(rows):
+                yield rows, data
+
+    def _apply(self, sets: DataSets, single: bool) -> tuple[Estimate, np.ndarray]:
+        count, shapes = len(sets.labels), self.support.shapes
+        centre, scale, point = np.full((3, count, len(self.support.low)), np.nan)
+        excess, invalid, atypical = np.zeros(count), dict(sets.invalid), {}
+        with progress("Estimating", count, "data sets") as bar, np.errstate(all="ignore"), single_blas():
+            for rows, data in self._valid_chunks(sets, invalid):
+                inputs = self.first_stage.encode(self.first_stage.summarise(data))
+                if not (finite := inputs.finite()).all():
+                    why = f"The summary of site {next(iter(data))!r} is not finite. Rescale the data, or check the summary."
+                    invalid |= dict.fromkeys(rows[~finite].tolist(), why)
+                    rows, inputs = rows[finite], inputs.take(finite)
+                if len(rows):
+                    guess, excess[rows], reasons = self._guess(inputs)
+                    centre[rows], scale[rows] = guess[:2]
+                    point[rows] = flatten(self.support.project(guess.point, guess.scale), shapes)
+                    atypical |= {int(rows[i]): why for i, why in reasons.items()}
+                bar.update(len(rows))
+
+        def by_site(flat: np.ndarray) -> dict[str, np.ndarray]:
+            return {
+                name: values[()] for name, values in unflatten(flat[0] if single else flat, shapes).items()
+            }
+
+        def limits(prob: float) -> Intervals:
+            ends = np.empty((2, *centre.shape))
+            for rows in (slice(i, i + 8 * _CHUNK_SETS) for i in range(0, count, 8 * _CHUNK_SETS)):
+                with np.errstate(all="ignore"):
+                    ends[:, rows] = self.calibration.limits(Guess(centre, scale, point).take(rows), prob)
+            low, high = (by_site(self.support.clip(end)) for end in ends)
+            return {name: (low[name], high[name]) for name in shapes}
+
+        status = np.where(excess > 1, "atypical", "ok")
+        status[list(invalid)] = "invalid"
+        sd, labels = by_site(scale * self.calibration.spread), None if single else sets.labels
+        return Estimate(
+            by_site(point),
+            sd,
+            str(status[0]) if single else status,
+            "Two-Stage",
+            limits,
+            labels,
+            atypical | invalid,
+        ), excess
+
+    def _guess(self, inputs: Inputs) -> tuple[Guess, np.ndarray, dict[int, str]]:
+        first = guess = self.rule.steps[0].apply(inputs, None)
+        for step in self.rule.steps[1:]:
+            guess = step.apply(inputs, guess)
+        return guess, *self.typicality.check(inputs, first, guess)
+
+    def _facts(self) -> dict[str, str]:
+        record = self.training
+        dropped = f", {record['dropped']:,} dropped as not finite" if record["dropped"] else ""
+        loss = getattr(self.loss, "__name__", None) or repr(self.loss).removesuffix("()")
+        return {
+            "data": ", ".join(f"{site} {shape}" for site, shape in list(self.reader.shapes.items())[:6]),
+            "first stage": self.first_stage.description,
+            "second stage": self.rule.description,
+            "objective": f"{record['risk']} risk, {loss} loss",
+            "training": f"{record['simulations']:,} simulations{dropped}, {record['seconds']:.1f} s",
+            "atypical": f"flags about {self.typicality.false_alarm:.1%} of the model's own data",
+        }
+
+    def __repr__(self) -> str:
+        facts = "".join(f"  {key:<13} {value}\n" for key, value in self._facts().items())
+        table = self.validation.to_string(float_format="{:.3g}".format, max_rows=20)
+        return f"Two-Stage estimator\n{facts}Errors on held-out simulations\n{table}"
+
+    def _repr_html_(self) -> str:
+        facts = "".join(f"<li>{key}: {escape(value)}</li>" for key, value in self._facts().items())
+        table = self.validation.to_html(float_format="{:.3g}".format, max_rows=20)
+        return (
+            f"<p><b>Two-Stage estimator</b></p><ul>{facts}</ul><p>Errors on held-out simulations</p>{table}"
+        )

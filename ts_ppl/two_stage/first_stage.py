@@ -1,0 +1,111 @@
+"""The first stage of an estimator: its summaries, side by side."""
+
+import os
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ts_ppl.regressors.base import Inputs
+from ts_ppl.summaries.base import Applied, Context, Part, Summary, side_by_side
+from ts_ppl.summaries.block import Data
+from ts_ppl.summaries.function import Function
+from ts_ppl.summaries.quantiles import Quantiles
+
+# By site: the sample size, and the order statistics that stand in for the sample.
+Ranks = Mapping[str, tuple[int, np.ndarray]]
+_CACHE_VALUES = 2**17
+
+
+def attach(summary: Any, context: Context) -> list[Part]:
+    """The parts for a ``summary=`` argument: a Summary, a function, or a list of these."""
+    if isinstance(summary, list | tuple) and summary:
+        return [part for item in summary for part in attach(item, context)]
+    if isinstance(summary, type) or not (isinstance(summary, Summary) or callable(summary)):
+        raise TypeError(
+            f"summary= takes an object such as ts.summaries.Quantiles(), a function of one data set, or a "
+            f"list of these, not {summary!r}."
+        )
+    return (summary if isinstance(summary, Summary) else Function(summary)).attach(context)
+
+
+def quantiles_of(part: Part) -> tuple[str, int, Quantiles] | None:
+    """The site, the sample size and the summary, if ``part`` is the quantiles of all of one site's values."""
+    if isinstance(part, Applied) and isinstance(part.summary, Quantiles):
+        block = part.block
+        pooled = block.view == "pooled" or (block.view == "columns" and block.columns == 1)
+        if pooled and len(block.sites) == 1:
+            return block.sites[0], block.rows * block.columns, part.summary
+    return None
+
+
+@dataclass(frozen=True, eq=False)
+class FirstStage:
+    parts: tuple[Part, ...]
+
+    @property
+    def description(self) -> str:
+        return " + ".join(part.description for part in self.parts)
+
+    def ranks(self) -> Ranks:
+        """The order statistics that suffice, for each site of which only quantiles are taken."""
+        found: dict[str, tuple[int, np.ndarray]] = {}
+        needed_whole: set[str] = set()
+        for part in self.parts:
+            if not isinstance(part, Applied):
+                return {}
+            if own := quantiles_of(part):
+                site, size, quantiles = own
+                found[site] = size, np.union1d(found.get(site, (0, []))[1], quantiles.ranks(size)).astype(int)
+            else:
+                needed_whole.update(part.block.sites)
+        return {site: ranks for site, ranks in found.items() if site not in needed_whole}
+
+    def summarise(self, data: Data, ranks: Ranks | None = None) -> list[np.ndarray]:
+        """Each part's summary. Sites in ``ranks`` hold those order statistics, not whole samples."""
+        summaries = []
+        with np.errstate(all="ignore"):  # overflowing simulations are counted afterwards
+            for part in self.parts:
+                own = quantiles_of(part)
+                if ranks and own and own[0] in ranks:
+                    site, size, quantiles = own
+                    summaries.append(
+                        side_by_side(quantiles.interpolate(data[site][:, None], ranks[site][1], size))
+                    )
+                else:
+                    summaries.append(_in_pieces(part, data))
+        return summaries
+
+    def encode(self, summaries: Sequence[np.ndarray]) -> Inputs:
+        with np.errstate(all="ignore"):
+            encodings = [part.encode(summary) for part, summary in zip(self.parts, summaries, strict=True)]
+        core, extra = (np.concatenate(arrays, axis=1) for arrays in zip(*encodings, strict=True))
+        return Inputs(np.concatenate(summaries, axis=1), core, extra)
+
+    def names(self, summaries: Sequence[np.ndarray]) -> list[str]:
+        """A name for each core entry."""
+        with np.errstate(all="ignore"):
+            counts = [part.encode(s[:1]).core.shape[1] for part, s in zip(self.parts, summaries, strict=True)]
+        return [name for part, count in zip(self.parts, counts, strict=True) for name in part.names(count)]
+
+
+def _in_pieces(part: Part, data: Data) -> np.ndarray:
+    """NumPy makes many passes over its input, so built-in summaries get pieces that fit the cache."""
+    if not isinstance(part, Applied):
+        return part.summarise(data)
+    step = max(_CACHE_VALUES // (part.block.rows * part.block.columns), 1)
+    pieces = [
+        {s: data[s][i : i + step] for s in part.block.sites}
+        for i in range(0, len(data[part.block.sites[0]]), step)
+    ]
+
+    def reduce(piece: Data) -> np.ndarray:
+        with np.errstate(all="ignore"):
+            return part.summarise(piece)
+
+    if len(pieces) < 4:
+        return np.concatenate([reduce(piece) for piece in pieces])
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:  # sorting and ufuncs release the GIL
+        return np.concatenate(list(pool.map(reduce, pieces)))

@@ -1,0 +1,233 @@
+"""Arranges the data sites as blocks of rows, and finds out what kind of rows each has."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+import numpyro.distributions as dist
+
+from ts_ppl.domain import Domain
+from ts_ppl.model.problem import Problem
+from ts_ppl.model.roles import local_sites
+from ts_ppl.model.structure import are_exchangeable, curves, law_facts, parameters_at
+from ts_ppl.summaries.block import Block, Data
+from ts_ppl.summaries.least_squares import span
+
+_NOISE_FIELDS = ("scale:", "variance:", "covariance", "scale_tril:")
+_NORMAL = (dist.Normal, dist.LogNormal, dist.MultivariateNormal)
+_PROBE_VALUES = 2**22
+
+
+def _groups(shapes: Mapping[str, tuple[int, ...]], masks: Mapping[str, np.ndarray]) -> list[Block]:
+    """Sites from one Python loop are stacked; sites of one length are paired; the rest stand alone."""
+    loops: dict[tuple[str, tuple[int, ...]], list[str]] = {}
+    for name, shape in shapes.items():
+        loops.setdefault((name if name in masks else re.sub(r"\d+", "0", name), shape), []).append(name)
+    blocks = []
+    paired: dict[tuple[int, bytes], list[str]] = {}
+    keeps: dict[str, np.ndarray] = {}
+    for (_, shape), names in loops.items():
+        size = int(np.prod(shape))
+        if len(names) > max(2, size):
+            blocks.append(Block(tuple(names), len(names), size, stacked=True))
+            continue
+        for name in names:
+            if name in masks:
+                by_row = masks[name].reshape(len(masks[name]) if shape else 1, -1)
+                if (by_row != by_row[:, :1]).any():  # holes inside rows: the entries are all that is left
+                    blocks.append(Block((name,), int(by_row.sum()), kind="plain", keep=by_row.ravel()))
+                    continue
+                keeps[name] = by_row[:, 0]
+            if size == 1 or shape[0] == 1:
+                blocks.append(Block((name,), size, kind="plain"))
+            else:
+                paired.setdefault((shape[0], keeps[name].tobytes() if name in keeps else b""), []).append(
+                    name
+                )
+    for (rows, _), names in paired.items():
+        keep = keeps.get(names[0])
+        columns = sum(int(np.prod(shapes[name][1:])) for name in names)
+        blocks.append(Block(tuple(names), rows if keep is None else int(keep.sum()), columns, keep=keep))
+    return [block for block in blocks if block.rows]
+
+
+def _with_domain(block: Block, domains: Mapping[str, Domain], shapes: Mapping[str, tuple[int, ...]]) -> Block:
+    ends = []
+    for side, widen in (("low", -0.5), ("high", 0.5)):
+        bounds = {
+            name: np.broadcast_to(
+                getattr(domains[name], side) + widen * domains[name].discrete, shapes[name]
+            )[None]
+            for name in block.sites
+        }
+        ends.append(block.read(bounds)[0])
+    # Bounds that differ by row, such as binomial totals, are design: summaries of exchangeable rows never meet them.
+    low, high = (end[:, :1] if (end == end[:, :1]).all() else end for end in ends)
+    return replace(
+        block, domain=Domain(low, high, discrete=all(domains[name].discrete for name in block.sites))
+    )
+
+
+def model_blocks(problem: Problem, targets: Sequence[str], draws: Callable[[], Data]) -> list[Block]:
+    """The blocks of a problem. ``draws`` gives prior draws of every site, and is called only if needed."""
+    shapes = {name: problem.sites[name].shape for name in problem.data_sites}
+    masks = data_masks(problem)
+    domains = {name: problem.domain(name) for name in shapes}
+    blocks = []
+    for block in _groups(shapes, masks):
+        normal = all(problem.sites[name].family in _NORMAL for name in block.sites)
+        block = replace(
+            _with_domain(block, domains, shapes),
+            normal=normal,
+            clusters=law_facts(problem, block.sites[0])[0],
+        )
+        first = problem.sites[block.sites[0]]
+        # A table of scalar draws with its own law in each cell, or with holes, is one long column.
+        cells = len(block.sites) == 1 and len(first.shape) > 1 and first.sampled and not first.event_dim
+        if block.kind != "plain" and not _plainly_iid(problem, block):
+            block = _examined(problem, block, targets, draws())
+        if cells and (block.kind == "design" or (block.kind == "plain" and block.keep is not None)):
+            keep = masks[first.name].ravel() if first.name in masks else None
+            block = Block(
+                block.sites, first.size if keep is None else int(keep.sum()), keep=keep, normal=normal
+            )
+            block = _examined(problem, _with_domain(block, domains, shapes), targets, draws(), first.shape)
+        blocks.append(block)
+    return blocks
+
+
+def data_masks(problem: Problem) -> dict[str, np.ndarray]:
+    """For each data site with hidden entries: which entries count."""
+    found = {
+        name: problem.observations[name].mask for name in problem.data_sites if problem.sites[name].sampled
+    }
+    return {
+        name: np.broadcast_to(mask, problem.sites[name].shape)
+        for name, mask in found.items()
+        if not mask.all()
+    }
+
+
+def _plainly_iid(problem: Problem, block: Block) -> bool:
+    return not block.stacked and all(
+        problem.sites[name].shared and not problem.sites[name].parents & set(problem.data_sites)
+        for name in block.sites
+    )
+
+
+def _examined(
+    problem: Problem, block: Block, targets: Sequence[str], draws: Data, cells: tuple[int, ...] | None = None
+) -> Block:
+    """``block`` with its kind and design, from how the laws of its rows, or of its ``cells``, differ."""
+    size = sum(site.size for site in problem.sites.values())
+    draws = {name: values[: max(4, _PROBE_VALUES // size)] for name, values in draws.items()}
+    rows = block.rows if block.keep is None else len(block.keep)
+    nuisance = [s.name for s in local_sites(problem.program) if s.kind == "latent" and s.name not in targets]
+    by_row = [*block.sites, *(name for name in nuisance if problem.sites[name].shape[:1] == (rows,))]
+    if not block.stacked and not cells and are_exchangeable(problem, draws, by_row):
+        return block
+    # Holding the noise still leaves the part of each law that the covariates shape.
+    noise = [name for name in (*problem.data_sites, *nuisance) if problem.sites[name].sampled]
+    still = {n: np.full_like(draws[n], np.sort(draws[n], axis=None)[draws[n].size // 2]) for n in noise}
+    central = {n: _pulled_in(values) for n, values in draws.items() if n not in noise}
+    found: dict[str, list[np.ndarray]] = {}
+    for values in ({**draws, **still}, {**central, **still}):
+        parameters = parameters_at(problem, values)
+        laws = [parameters[name] for name in by_row]
+        if block.stacked:
+            laws = [{key: np.stack([np.reshape(law[key], (len(law[key]), -1))[:, 0] for law in laws], 1)
+                     for key in laws[0] if all(key in law for law in laws)}]  # fmt: skip
+        if cells:
+            laws = [{key: _per_cell(leaf, cells) for key, leaf in laws[0].items()}]
+        for law in laws:
+            for name, matrix in curves(law, rows).items():
+                role = "noise" if block.normal and any(f in name for f in _NOISE_FIELDS) else "location"
+                found.setdefault(role, []).append(matrix if block.keep is None else matrix[block.keep])
+    sites = [problem.sites[name] for name in block.sites]
+    linked = any(s.scanned or s.event_dim == len(s.shape) > 0 or s.parents & set(noise) for s in sites)
+    if block.stacked:
+        linked = any(len(s.parents) != len(sites[0].parents) or s.parents != sites[0].parents for s in sites)
+        if not linked and not found and len({site.family for site in sites}) == 1:
+            return block
+    block = replace(block, kind="series" if linked else "design")
+    if linked and "location" in found:
+        # A recursion's start-up leaves faint curves that are no design.
+        spread = np.nanmedian(block.domain.to_real(block.read(draws)).std(-1))
+        if np.quantile(np.concatenate(found["location"], axis=1).std(0), 0.9) < 0.05 * spread:
+            del found["location"]
+    if "location" in found:
+        most = max(24, 2 * sum(problem.sites[name].size for name in targets))
+        block = replace(block, design=span(np.concatenate(found["location"], axis=1)[:, :2048], most)[:, 1:])
+    if "noise" in found and not linked:
+        log_scale = np.concatenate(found["noise"], axis=1)
+        centred = log_scale - log_scale.mean(0)
+        typical = np.median(centred, axis=1)
+        block = replace(block, precision=np.exp(-2 * typical))
+        if not np.allclose(centred, typical[:, None], atol=1e-6):
+            block = replace(block, dispersion=span(log_scale[:, :2048], 12)[:, 1:])
+    return block
+
+
+def _per_cell(leaf: np.ndarray, cells: tuple[int, ...]) -> np.ndarray:
+    """Draws of a parameter, broadcast over a table and flattened. A category axis comes last and is kept."""
+    own = leaf.shape[1:]
+    padded = leaf.reshape(len(leaf), *(1,) * (len(cells) - len(own)), *own[: len(cells)], -1)
+    if any(a not in (1, b) for a, b in zip(padded.shape[1:], cells, strict=False)):
+        return leaf.ravel()[:0]
+    return np.broadcast_to(padded, (len(leaf), *cells, padded.shape[-1])).reshape(
+        len(leaf), -1, padded.shape[-1]
+    )
+
+
+def _pulled_in(values: np.ndarray) -> np.ndarray:
+    """Draws moved most of the way to their median, where links such as the logistic do not saturate."""
+    if values.dtype.kind != "f":
+        return values
+    median = np.median(values, axis=0)
+    return median + 0.01 * (values - median)
+
+
+def recorded_blocks(sample: Data, data: Data) -> tuple[list[Block], dict[str, Domain]]:
+    """Supports inferred from recorded ``data``, and blocks from a ``sample`` of them."""
+    shapes = {name: values.shape[1:] for name, values in data.items()}
+    domains = {}
+    for name, values in data.items():
+        finite = sample[name][np.isfinite(sample[name])]
+        least, most = np.fmin.reduce(values, axis=None), np.fmax.reduce(values, axis=None)
+        discrete = bool((finite == np.round(finite)).all())
+        # Positive data count as bounded by zero only if they range too widely for that to be an accident.
+        positive = least >= 0 if discrete else least > 0 and np.median(finite) > 2 * least
+        high = 1.0 if discrete and positive and most <= 1 else np.inf
+        domains[name] = Domain(np.array(0.0 if positive else -np.inf), np.array(high), discrete=discrete)
+    blocks = [_with_domain(block, domains, shapes) for block in _groups(shapes, {})]
+    return [b if b.kind == "plain" else _tested(b, b.domain.to_real(b.read(sample))) for b in blocks], domains
+
+
+def _tested(block: Block, table: np.ndarray) -> Block:
+    """``block`` with the kind that rank tests on the data sets ``(data sets, columns, rows)`` suggest."""
+    table = table[np.isfinite(table).all((1, 2))]
+    count, _, rows = table.shape
+    shuffled = np.random.default_rng(0).permuted(table, axis=-1)
+
+    def evidence(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        centred = values - np.median(values, axis=-1, keepdims=True)
+        scores = np.tanh(centred / (np.abs(centred).mean(-1, keepdims=True) + 1e-300))
+        both = np.concatenate([scores, np.abs(scores)], axis=1)
+        both = both - both.mean(-1, keepdims=True)
+        both /= np.sqrt(np.square(both).mean(-1, keepdims=True)) + 1e-12
+        lagged = [np.vecdot(both[..., k:], both[..., :-k]) for k in range(1, min(13, rows))]
+        lagged = np.stack(lagged, -1).reshape(count, -1)
+        flat = both[:, : block.columns].reshape(-1, rows)
+        top = np.linalg.svd(flat[:1000, :1000], compute_uv=False)[0] ** 2
+        moments = np.concatenate([lagged, lagged**2, both.reshape(count, -1)[:, :2000]], axis=1)
+        return moments, top
+
+    (own, own_top), (null, null_top) = evidence(table), evidence(shuffled)
+    gap = own - null
+    scores = np.abs(gap.mean(0)) / (gap.std(0) + 1e-12) * count**0.5
+    if scores.max() < 5.5 and own_top < 1.3 * null_top:
+        return block
+    centred = table - table.mean(-1, keepdims=True)
+    flat = centred.reshape(-1, rows)[:2048]
+    return replace(block, kind="series", design=span(flat.T, 16)[:, 1:] if own_top > 2 * null_top else None)

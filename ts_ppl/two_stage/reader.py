@@ -1,0 +1,260 @@
+"""Turns whatever the user holds into checked data for an estimator."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from ts_ppl.domain import Domain
+from ts_ppl.errors import DataError
+from ts_ppl.model.arguments import as_numbers
+from ts_ppl.model.batch import Batch, aligned, split
+from ts_ppl.model.data_arguments import design_arguments, plain_argument
+from ts_ppl.model.problem import Problem
+from ts_ppl.two_stage.layout import data_masks
+
+
+class SizeError(DataError):
+    """A data set does not have the shape that the estimator was trained for."""
+
+
+class DataSets(NamedTuple):
+    """By site, a stacked array or a list with one entry per data set; None where ``invalid`` says why."""
+
+    labels: pd.Index
+    columns: Mapping[str, np.ndarray | Sequence[np.ndarray | None]]
+    invalid: dict[int, str]
+
+
+def design_digest(problem: Problem, targets: Sequence[str]) -> str:
+    """Equal for two problems if one estimator of ``targets`` serves both."""
+    derived = [(name, "law") for name in targets if name in problem.sites and not problem.sites[name].sampled]
+    return problem.laws.digest(*problem.program.law_labels, *derived)
+
+
+@dataclass(frozen=True, eq=False)
+class Reader:
+    """What an estimator's data must be like.
+
+    Attributes:
+        arguments: For each site, the argument that it observes unchanged; "" if none can be mistaken for it;
+            None if it observes something computed, so that bare values would be misread.
+        digest: Of the model and design it was trained for; None if it was trained on recorded pairs.
+    """
+
+    shapes: dict[str, tuple[int, ...]]
+    domains: dict[str, Domain]
+    arguments: dict[str, str | None]
+    masks: dict[str, np.ndarray] = field(default_factory=dict)
+    targets: tuple[str, ...] = ()
+    digest: str | None = None
+
+    @classmethod
+    def for_problem(cls, problem: Problem, targets: Sequence[str]) -> "Reader":
+        sites = problem.data_sites
+        return cls(
+            {name: problem.sites[name].shape for name in sites},
+            {name: problem.domain(name) for name in sites},
+            {name: plain_argument(problem, name) if len(sites) <= 4 else None for name in sites},
+            data_masks(problem),
+            tuple(targets),
+            design_digest(problem, targets),
+        )
+
+    def one(self, data: Any) -> dict[str, np.ndarray]:
+        """One data set by site, with its shapes checked, but not yet its values."""
+        if isinstance(data, Batch):
+            raise DataError("estimate takes one data set. Use estimate_many for a batch.")
+        if isinstance(data, Problem):
+            self.require_design(data)
+            data = {name: data.observed[name] for name in self.shapes}
+        elif isinstance(data, pd.DataFrame) and self.shapes.keys() <= set(data.columns):
+            data = {name: data[name] for name in self.shapes}
+        elif not isinstance(data, Mapping):
+            data = {self._bare_site(): data}
+        data = self._by_site(data)
+        if data.keys() != self.shapes.keys():
+            raise DataError(
+                f"The data name {list(data)}, but the data sites are {list(self.shapes)}. Use those names."
+            )
+        return {name: self._shaped(name, data[name]) for name in self.shapes}
+
+    def _by_site(self, data: Mapping[Any, Any]) -> dict[Any, Any]:
+        """A site with ``obs_mask`` goes by the user's name for it too."""
+        return {f"{key}_observed" if f"{key}_observed" in self.shapes else key: v for key, v in data.items()}
+
+    def _bare_site(self) -> str:
+        (site, *others) = self.shapes
+        if others:
+            raise DataError(
+                f"The model has data sites {list(self.shapes)}. Pass a dict of them, or model.bind(...)."
+            )
+        if self.arguments[site] is None:
+            raise DataError(
+                f"Site {site!r} does not observe an argument unchanged, so bare values could be misread. "
+                f"Pass model.bind(...), or {{{site!r}: values}} with the values as the site observes them."
+            )
+        return site
+
+    def _shaped(self, site: str, values: Any) -> np.ndarray:
+        array, shape = as_numbers(values), self.shapes[site]
+        if array is None:
+            raise DataError(
+                f"Site {site!r}: the data are not a regular array of numbers. Convert them first."
+            )
+        if not array.size:
+            raise DataError(f"Site {site!r}: the data are empty. Pass values of shape {shape}.")
+        if array.size == 1 == np.prod(shape):
+            return array.reshape(shape)
+        self._require_shape(site, array.shape)
+        return array
+
+    def _require_shape(self, site: str, found: tuple[int, ...]) -> None:
+        shape = self.shapes[site]
+        if found == shape:
+            return
+        remedy = "Reshape them; ravel() flattens a column."
+        if len(found) == len(shape) and found[1:] == shape[1:]:
+            remedy = (
+                "Train for this sample size, or, if the data are i.i.d., for a range with sizes=(low, high)."
+            )
+        elif found[1:] == shape:
+            remedy = "Use estimate_many for a stack of data sets."
+        raise SizeError(
+            f"Site {site!r}: the data have shape {found}, but the estimator takes {shape}. {remedy}"
+        )
+
+    def require_design(self, problem: Problem) -> None:
+        for site in self.shapes:
+            if site not in problem.observed:
+                raise DataError(
+                    f"The problem has no observed data at site {site!r}. Bind the model to data first."
+                )
+            self._require_shape(site, problem.sites[site].shape)
+        if self.digest is None:
+            return
+        if design_digest(problem, self.targets) != self.digest:
+            raise DataError(
+                f"The estimator for site {next(iter(self.shapes))!r} was trained for another design: the model, "
+                "its priors or its covariates differ. Train on this problem, or use ts.posterior."
+            )
+        for site, shape in self.shapes.items():
+            self._require_mask(site, np.broadcast_to(problem.observations[site].mask, shape))
+
+    def _require_mask(self, site: str, mask: np.ndarray) -> None:
+        if (mask != self.masks.get(site, True)).any():
+            raise DataError(
+                f"Site {site!r} hides other entries than in training. Train on this problem's mask."
+            )
+
+    def many(self, data: Any) -> DataSets:
+        if isinstance(data, Problem):
+            raise DataError(
+                "estimate_many takes many data sets, such as problem.batch(y=...). Use estimate for one."
+            )
+        if isinstance(data, Batch):
+            return self._from_batch(data)
+        if isinstance(data, Mapping) and self._by_site(data).keys() == self.shapes.keys():
+            return self._from_columns(self._by_site(data))
+        labels, items = split(data)
+        if isinstance(items, np.ndarray):
+            return self._from_columns({self._bare_site(): data})
+        if not any(isinstance(item, Problem | Mapping | pd.DataFrame) for item in items):
+            self._bare_site()
+        return self._from_items(labels, items)
+
+    def _from_columns(self, data: Mapping[str, Any]) -> DataSets:
+        labels, columns = aligned(data)
+        if not all(isinstance(values, np.ndarray) for values in columns.values()):
+            return self._from_items(
+                labels, [{s: v[i] for s, v in columns.items()} for i in range(len(labels))]
+            )
+        for site, values in columns.items():
+            if values.dtype.kind not in "biuf":
+                raise DataError(f"Site {site!r}: the data are not numbers. Convert them first.")
+            if values[0].size == 1 == np.prod(self.shapes[site]):
+                columns[site] = values.reshape(-1, *self.shapes[site])
+            elif values.shape == self.shapes[site] and values.shape[1:] != self.shapes[site]:
+                raise SizeError(
+                    f"Site {site!r}: shape {values.shape} is one data set. Use estimate, or stack several."
+                )
+            self._require_shape(site, columns[site].shape[1:])
+        return DataSets(labels, columns, {})
+
+    def _from_items(self, labels: pd.Index | None, items: Sequence[Any]) -> DataSets:
+        if not len(items):
+            raise DataError("There are no data sets. Pass at least one.")
+        columns: dict[str, list[np.ndarray | None]] = {site: [] for site in self.shapes}
+        errors: dict[int, DataError] = {}
+        for i, item in enumerate(items):
+            try:
+                found: Mapping[str, np.ndarray] = self.one(item)
+            except DataError as error:
+                found, errors[i] = {}, error
+            for site, column in columns.items():
+                column.append(found.get(site))
+        if len(errors) == len(items):
+            raise errors[0]
+        labels = pd.RangeIndex(len(items)) if labels is None else labels
+        return DataSets(labels, columns, {i: str(error) for i, error in errors.items()})
+
+    def _from_batch(self, batch: Batch) -> DataSets:
+        if (
+            not self.masks
+            and self.digest is not None
+            and set(self.arguments.values()) == batch.arguments.keys()
+        ):
+            if batch.problem.observed.keys() >= self.shapes.keys():
+                self.require_design(batch.problem)
+                found = self._from_columns(
+                    {site: batch.arguments[str(path)] for site, path in self.arguments.items()}
+                )
+                return found._replace(labels=batch.labels)
+        columns: dict[str, list[np.ndarray | None]] = {site: [None] * len(batch) for site in self.shapes}
+        invalid = dict(batch.invalid)
+        for group in batch.groups:
+            try:
+                for site in self.shapes.keys() & group.problem.sites.keys():
+                    self._require_shape(site, group.problem.sites[site].shape)
+            except SizeError as error:
+                invalid |= dict.fromkeys(group.rows.tolist(), str(error))
+                continue
+            self.require_design(group.problem)
+            for path in design_arguments(group.problem) & group.varying.keys() if self.digest else ():
+                if not np.array_equal(
+                    *np.broadcast_arrays(group.varying[path], group.varying[path][0]), equal_nan=True
+                ):
+                    raise DataError(
+                        f"Argument {path} is part of the design, and differs between the data sets. An estimator "
+                        "is tied to one design; use ts.posterior or ts.mle on this batch."
+                    )
+            for site, column in columns.items():
+                found_each = group.observations[site]
+                for i, values, mask in zip(
+                    group.rows.tolist(), found_each.value, found_each.mask, strict=True
+                ):
+                    try:
+                        self._require_mask(site, mask)
+                        column[i] = values
+                    except DataError as error:
+                        invalid[i] = str(error)
+        return DataSets(batch.labels, columns, invalid)
+
+    def faults(self, data: Mapping[str, np.ndarray]) -> dict[int, str]:
+        """Why each data set of a stack holds impossible values, by position."""
+        found: dict[int, str] = {}
+        for site, values in data.items():
+            domain, mask = self.domains[site], self.masks.get(site, True)
+            flat = values.reshape(len(values), -1)
+            if mask is True and not (domain.discrete or domain.joint or domain.low.ndim or domain.high.ndim):
+                suspect = ~domain.contains(np.stack([flat.min(1), flat.max(1)])).all(0)
+            else:
+                suspect = (~domain.contains(values) & mask).reshape(flat.shape).any(1)
+            for i in np.flatnonzero(suspect):
+                try:
+                    domain.require(site, values[i], mask)
+                except DataError as error:
+                    found.setdefault(int(i), str(error))
+        return found

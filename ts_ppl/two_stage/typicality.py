@@ -1,0 +1,82 @@
+"""Tells data sets that are unlike the simulations, at a set rate of false alarms."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from ts_ppl.labels import entry_names
+from ts_ppl.regressors.base import Guess, Inputs, Rule, Task
+from ts_ppl.regressors.frame import Frame
+
+
+@dataclass(frozen=True, eq=False)
+class Typicality:
+    """Four statistics, each with a held-out threshold that spends a quarter of the false-alarm rate.
+
+    They are the summaries' joint and largest departures from what the estimate predicts, how far a summary
+    lies outside the simulated range, and how far the first linear estimate lies outside the prior's.
+    """
+
+    frame: Frame
+    summary_range: np.ndarray
+    target_range: np.ndarray
+    thresholds: np.ndarray
+    summary_names: list[str]
+    target_names: list[str]
+    false_alarm: float
+
+    @classmethod
+    def fit(
+        cls, rule: Rule, task: Task, guess: Guess, held_guess: Guess, names: list[str], false_alarm: float
+    ) -> "Typicality":
+        training, held = task.training, task.held_out
+        frame = Frame.fit(training.inputs.core, guess, rule.link)
+        ranges = [np.stack([a.min(0), a.max(0)]) for a in (training.inputs.core, training.targets)]
+        draft = cls(frame, ranges[0], ranges[1], np.zeros(4), names, entry_names(task.shapes), false_alarm)
+        statistics = draft._statistics(held.inputs, rule.steps[0].apply(held.inputs, None), held_guess)
+        largest = np.sort([values.max(1, initial=0) for values in statistics], axis=1)
+        # The k-th largest of n is passed with probability k / (n + 1); too few examples call for a margin.
+        rank = false_alarm / 4 * (len(held) + 1)
+        thresholds = largest[:, -max(int(rank), 1)] * (1 + 0.3 * np.log(1 / min(rank, 1)))
+        return replace(draft, thresholds=np.maximum(thresholds, [1.0, 3.0, 0.1, 3.0]))
+
+    def _statistics(self, inputs: Inputs, first: Guess, guess: Guess) -> list[np.ndarray]:
+        local = self.frame(inputs.core, guess)
+        unit = 1e-9 * (
+            1 + np.abs(self.summary_range[0])
+        )  # a summary that never moved in training must not now
+        unit[self.frame.scaler.columns] = self.frame.scaler.scale
+        return [
+            np.square(local.whitened).sum(1, keepdims=True) / max(local.whitened.shape[1], 1),
+            np.abs(local.departures),
+            _outside(inputs.core, self.summary_range) / unit,
+            _outside(first.centre, self.target_range) / first.scale,
+        ]
+
+    def check(self, inputs: Inputs, first: Guess, guess: Guess) -> tuple[np.ndarray, dict[int, str]]:
+        """For each data set, its largest statistic over the threshold; and for those above 1, what is off."""
+        statistics = self._statistics(inputs, first, guess)
+        excess = np.stack([values.max(1, initial=0) for values in statistics]) / self.thresholds[:, None]
+        excess = np.nan_to_num(excess, nan=np.inf)
+        reasons = {}
+        for i in np.flatnonzero(excess.max(0) > 1):
+            parts = []
+            if excess[3, i] > 1:
+                parts.append(
+                    f"they point to {self.target_names[statistics[3][i].argmax()]} outside the prior's range"
+                )
+            if excess[2, i] > 1:
+                parts.append(
+                    f"the {self.summary_names[statistics[2][i].argmax()]} is beyond all simulated values"
+                )
+            if excess[:2, i].max() > 1:
+                worst = self.frame.scaler.columns[np.argsort(-statistics[1][i])[:3]]
+                parts.append(
+                    f"furthest from the fit are the {', the '.join(self.summary_names[j] for j in worst)}"
+                )
+            reasons[int(i)] = f"The data are unlike the simulations: {'; '.join(parts)}."
+        return excess.max(0), reasons
+
+
+def _outside(values: np.ndarray, ends: np.ndarray) -> np.ndarray:
+    return np.maximum(np.maximum(ends[0] - values, values - ends[1]), 0)
