@@ -28,7 +28,7 @@ def moments(values, log_weights):
 
 
 def on_grid(log_density, box, sizes):
-    """Midpoints (axes, points) of the last of a series of grids that close in on the mass, and their heights."""
+    """The midpoints (axes, points) and heights of the last of several grids that close in on the mass."""
     box = whole = np.array(box, float)
     for size in sizes:
         cell = (box[:, 1] - box[:, 0]) / size

@@ -49,7 +49,7 @@ POSTERIORDB = {"eight_schools": eight_schools, "gauss_mix": gauss_mix, "kidiq": 
 
 
 def posteriordb(folder, name):
-    """The bound problem, and a function from a Posterior to its errors in mean (in sds) and in sd (relative)."""
+    """The problem, and a function from a Posterior to its worst errors in mean (in sds) and sd (relative)."""
     data, reference = (json.loads((folder / name / f"{f}.json").read_text()) for f in ("data", "reference"))
 
     def errors(posterior):

@@ -3,7 +3,7 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pytest
-from inference_models import assert_matches, flat_normal, squared
+from inference_models import assert_matches, ceiling, flat_normal, squared
 
 import ts_ppl as ts
 from ts_ppl.inference import routes
@@ -30,15 +30,20 @@ def test_chains_in_separate_modes_are_not_reliable():
         assert not ts.nuts(squared.bind(np.full(20, 4.0))).reliable
 
 
-def test_a_funnel_is_retried_and_then_reported():
+def test_weights_are_not_trusted_in_a_funnel():
     @ts.simulator
     def centred(y):
-        tau = numpyro.sample("tau", dist.LogNormal(0, 4))
-        numpyro.sample("y", dist.Normal(numpyro.sample("theta", dist.Normal(0, tau).expand([8])), 10), obs=y)
+        tau = numpyro.sample("tau", dist.HalfCauchy(5))
+        numpyro.sample("y", dist.Normal(numpyro.sample("theta", dist.Normal(0, tau).expand([3])), 10), obs=y)
 
-    with pytest.warns(ts.ReliabilityWarning, match="not reliable"):
-        result = ts.nuts(centred.bind(np.zeros(8)), num_chains=2, num_samples=300, max_tree_depth=7)
-    assert result.diagnostics["target_accept_prob"] > 0.8
+    with pytest.warns(ts.ReliabilityWarning, match="no mode"):
+        assert not ts.weighted(centred.bind(np.zeros(3)), num_draws=512).reliable
+
+
+def test_divergences_are_retried_and_then_reported():
+    with pytest.warns(ts.ReliabilityWarning, match="diverged at a target acceptance of 0.99"):
+        result = ts.nuts(ceiling.bind(np.linspace(0.1, 5, 40)), num_chains=1, num_samples=200)
+    assert result.diagnostics["divergences"] == result.to_datatree().sample_stats["diverging"].sum() > 0
 
 
 def test_only_the_data_sets_whose_weights_fail_go_to_nuts(monkeypatch):

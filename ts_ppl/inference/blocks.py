@@ -1,7 +1,7 @@
 """Evaluates a function of a model at any number of points, for any members of a group.
 
 The compiled code has one fixed shape: a block of tiles, each a few points for one data set. So one
-compilation serves every stage of a method and every batch size, and memory does not grow as data times points.
+compilation serves every stage of a method and every batch size, and memory never grows as data times points.
 """
 
 import functools
@@ -26,7 +26,12 @@ _IN_FLIGHT = 8
 
 @functools.lru_cache(maxsize=512)
 def _compiled(
-    kernel: Kernel, program: Program, options: tuple[Any, ...], varying: tuple[str, ...], width: int
+    kernel: Kernel,
+    program: Program,
+    options: tuple[Any, ...],
+    varying: tuple[str, ...],
+    width: int,
+    light: bool,
 ) -> tuple[Any, int, int]:
     """The block function, its number of tiles, and the number of points in a tile."""
     one = jax.jit(lambda fixed, own, point: kernel(program, fixed | own, point, *options))
@@ -41,7 +46,11 @@ def _compiled(
         traced = jax.make_jaxpr(jax.vmap(jax.vmap(one, (None, None, 0)), (None, 0, 0)))(*arguments)
         return run_vectorised(traced, jax.tree.leaves(arguments))[0]
 
-    return jax.jit(block), tiles, tile
+    return (
+        jax.jit(block, compiler_options={"xla_backend_optimization_level": 0} if light else None),
+        tiles,
+        tile,
+    )
 
 
 def evaluate(
@@ -51,14 +60,18 @@ def evaluate(
     points: np.ndarray,
     *options: Any,
     keep: slice = slice(None),
+    light: bool = False,
 ) -> np.ndarray:
     """The ``keep`` entries of the kernel's result, of shape (P, M, outputs), at ``points`` (P, M, width).
 
-    ``members`` (P,) gives the position in the group of the data set for each row of points.
+    ``members`` (P,) gives the position in the group of the data set for each row of points. A ``light``
+    kernel runs too briefly to repay the compiler's optimisation.
     """
     count, each, width = points.shape
     with jax.enable_x64(True):
-        function, tiles, tile = _compiled(kernel, group.problem.program, options, tuple(group.varying), width)
+        function, tiles, tile = _compiled(
+            kernel, group.problem.program, options, tuple(group.varying), width, light
+        )
         # Runs of rows for one data set share tiles. Padding repeats a real point, which is safe to evaluate.
         first = np.flatnonzero(np.diff(members, prepend=-1))
         lengths = np.diff(first, append=count) * each

@@ -10,7 +10,7 @@ import numpy as np
 from numpyro.infer.hmc import hmc
 
 from ts_ppl.inference.climb import Climbers
-from ts_ppl.inference.modes import Modes
+from ts_ppl.inference.modes import INCOMPLETE, Modes
 from ts_ppl.inference.sample import Sample
 from ts_ppl.inference.target import Target, log_density
 from ts_ppl.model.program import Program
@@ -119,7 +119,7 @@ def _run(target: Target, member: int, modes: Modes, settings: Settings, rng: np.
 def _diagnose(
     series: np.ndarray, stats: dict[str, Any], settings: Settings
 ) -> tuple[float, dict[str, float]]:
-    """The least bulk effective size, and the worst of each diagnostic. ``series`` ends with the log density."""
+    """The least bulk effective size and the worst diagnostics. ``series`` ends with the log density."""
     from arviz_stats.base import array_stats
 
     # Constant entries, such as the zeros of a Cholesky factor, have no diagnostics.
@@ -163,14 +163,14 @@ def _faults(sample: Sample, modes: Modes) -> str:
             "Reparameterise the model."
         )
     if not modes.complete:
-        faults.append("The search kept finding new modes, so some are probably missing. Narrow the priors.")
+        faults.append(INCOMPLETE)
     return " ".join(faults)
 
 
 def run_nuts(
     target: Target, member: int, modes: Modes, settings: Settings, rng: np.random.Generator
 ) -> Sample:
-    """Chains for one data set, run again with smaller steps after divergences, or for longer if nearly good."""
+    """One data set's chains, run again with smaller steps after divergences, or longer if nearly good."""
     least_bfmi = np.inf
     while True:
         sample = _run(target, member, modes, settings, rng)

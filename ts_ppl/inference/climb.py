@@ -12,6 +12,8 @@ import numpy as np
 
 from ts_ppl.inference.target import Target
 
+MOST_EVOLVED = 20  # parameters; beyond that a cloud needs thousands of rounds to learn its shape
+
 
 @dataclass(eq=False)
 class Climbers:
@@ -32,6 +34,14 @@ class Climbers:
     def __setitem__(self, index: Any, other: "Climbers") -> None:
         for name, array in vars(self).items():
             array[index] = getattr(other, name)
+
+    @property
+    def resolved(self) -> np.ndarray:
+        """Is each frame finite, and wider in every direction than the rounding of its point?"""
+        bounded = (np.abs(self.frames) < 1e100).all((1, 2))
+        frames = np.where(bounded[:, None, None], self.frames, 0) / (np.abs(self.points[..., None]) + 1e-100)
+        lengths = np.maximum(np.abs(frames).max(2, keepdims=True), 1e-200)
+        return np.linalg.svdvals(frames / np.maximum(lengths, 1))[:, -1] > 1e-15
 
     @classmethod
     def join(cls, parts: list["Climbers"]) -> "Climbers":
@@ -133,17 +143,15 @@ def widened(target: Target, peaks: Climbers) -> np.ndarray:
 def evolve(target: Target, start: Climbers, rng: np.random.Generator, *, tolerance: float) -> Climbers:
     """Climb by ranks alone, which copes with kinks and with cliffs, where the support ends.
 
-    The frames follow the better quarter of a cloud of points. A search ends when that quarter's heights
-    lie within ``tolerance`` and it has stopped rising.
+    The frames follow the better quarter of a cloud of points. A search has converged when that quarter's
+    heights lie within ``tolerance`` and it has stopped rising. It gives the last cloud's highest point.
     """
     d = target.dimension
-    count = 16 * min(d + 2, 16)
+    count = 16 * (d + 2)
     result = start[np.arange(len(start))]
-    if d > 20:  # the cloud would need thousands of rounds to learn its shape
-        return result
     centres, calm = result.points.copy(), np.zeros(len(start), int)
     active = np.flatnonzero(np.isfinite(start.heights))
-    for _ in range(300):
+    for _ in range(300 if d <= MOST_EVOLVED else 0):
         if not active.size:
             break
         now, rows = result[active], np.arange(len(active))[:, None]
@@ -151,22 +159,21 @@ def evolve(target: Target, start: Climbers, rng: np.random.Generator, *, toleran
         cloud = centres[active, None] + noise @ now.frames.mT
         heights = target(now.members, cloud)
         order = np.argsort(-heights, axis=1)[:, : count // 4]
-        top = heights[rows, order]
+        top, elite = heights[rows, order], cloud[rows, order]
         possible = np.isfinite(top)
         weights = possible * np.log((count // 4 + 0.5) / np.arange(1, count // 4 + 1))
         weights /= np.maximum(weights.sum(1, keepdims=True), 1e-300)
-        gain = top[:, 0] - now.heights
-        better = gain > 0
-        now.points[better], now.heights[better] = cloud[rows, order][better, 0], top[better, 0]
-        mean = (weights[..., None] * cloud[rows, order]).sum(1)
-        centres[active] = np.where(possible[:, :1], mean, now.points)
+        quiet = (top[:, 0] - top[:, -1] < tolerance) & (np.abs(top[:, 0] - now.heights) < tolerance)
+        calm[active] = np.where(quiet, calm[active] + 1, 0)
+        moved = possible[:, 0]
+        now.points[moved], now.heights[moved] = elite[moved, 0], top[moved, 0]
+        centres[active] = now.points + (weights[..., None] * (elite - now.points[:, None])).sum(1)
         # Scatter about the old centre, so that the cloud stretches along a slope and does not stop short.
         scatter = (weights[..., None] * noise[order]).mT @ noise[order]
         now.frames = now.frames @ np.linalg.cholesky(0.7 * scatter + 0.3 * np.eye(d))
-        quiet = (top[:, 0] - top[:, -1] < tolerance) & (np.abs(gain) < tolerance)
-        calm[active] = np.where(quiet, calm[active] + 1, 0)
         result[active] = now
-        active = active[(calm[active] < 4) & (np.abs(now.frames) < 1e100).all((1, 2))]
+        active = active[(calm[active] < 4) & now.resolved]
+    result.converged = calm >= 4
     return result
 
 
@@ -177,5 +184,8 @@ def ascend(target: Target, starts: Climbers, rng: np.random.Generator) -> Climbe
     ends[smooth] = newton(target, ends[smooth], step=0.01, tolerance=1e-7)
     restart = ends[rough := ~ends.converged]
     restart.frames = starts.frames[rough]
-    ends[rough] = evolve(target, restart, rng, tolerance=1e-8)
+    evolved = evolve(target, restart, rng, tolerance=1e-8)
+    evolved.converged[:] = False
+    higher = evolved.heights > restart.heights
+    ends[np.flatnonzero(rough)[higher]] = evolved[higher]
     return ends

@@ -30,7 +30,7 @@ def _stacked(parts: dict[int, np.ndarray], labels: pd.Index | None, axis: int) -
         return np.stack([parts[row] for row in range(len(labels))], axis)
     stack = np.full((len(labels), *map(max, zip(*shapes, strict=True))), np.nan)
     for row, part in parts.items():
-        stack[(row, *map(slice, part.shape))] = part
+        stack[row, ...][tuple(slice(n) for n in part.shape)] = part
     return np.moveaxis(stack, 0, axis)
 
 

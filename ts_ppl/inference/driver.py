@@ -8,10 +8,11 @@ import pandas as pd
 
 from ts_ppl.errors import DataError, ModelError
 from ts_ppl.inference.target import target_shapes
-from ts_ppl.model.batch import Batch, Group, as_batch, warn_invalid
+from ts_ppl.model.batch import Batch, Group, as_batch
 from ts_ppl.model.obstacles import require_likelihood
 from ts_ppl.model.problem import Problem
 from ts_ppl.progress import progress
+from ts_ppl.threads import single_blas
 
 Result = TypeVar("Result")
 
@@ -51,10 +52,10 @@ def solve_each(
         require_likelihood(group.problem, gradient=gradient)
         if changed := set(target_shapes(group.problem).items()) ^ set(shapes.items()):
             raise ModelError(
-                f"Site {min(changed)[0]!r} does not have one shape in all the data sets, so its results cannot "
-                "be stacked. Name the other sites with @ts.simulator(targets=[...]), or fit one at a time."
+                f"Site {min(changed)[0]!r} does not have one shape in all the data sets, so its results "
+                "cannot be stacked. Name the other sites with @ts.simulator(targets=[...]), or fit singly."
             )
-    with progress(description, sum(len(group.rows) for group in groups), "data sets") as bar:
+    with progress(description, sum(len(group.rows) for group in groups), "data sets") as bar, single_blas():
         for group in groups:
             program = group.problem.program
             width = program.num_free + sum(program.sites[name].size for name in shapes)
@@ -71,16 +72,14 @@ def solve_each(
                 bar.update(len(members))
     if labels is None and invalid:
         raise DataError(invalid[0])
-    if labels is not None:
-        warn_invalid(invalid, labels)
     return problem, labels, results, invalid
 
 
 def _impossible(problem: Problem) -> str:
     sites = ", ".join(repr(site.name) for site in problem.program.of_kind("data", "factor")[:5])
     return (
-        f"Site {sites}: the data have zero likelihood at every parameter value that was tried. Check that they "
-        "lie in a range that the parameters can reach, and that no argument makes the density NaN."
+        f"Site {sites}: the data have zero likelihood at every parameter value that was tried. Check that "
+        "they lie in a range that the parameters can reach, and that no argument makes the density NaN."
     )
 
 

@@ -26,7 +26,8 @@ def log(x: Any) -> Any:
     exponent = (bits - _ROOT_HALF_BITS) >> 52
     mantissa = lax.bitcast_convert_type(bits - (exponent << 52), np.float64)
     ratio = (mantissa - 1) / (mantissa + 1)
-    square, series = ratio * ratio, 2 / 19
+    square = ratio * ratio
+    series: Any = 2 / 19
     for odd in range(17, 0, -2):
         series = series * square + 2 / odd
     result = exponent.astype(np.int32).astype(np.float64) * math.log(2) + ratio * series
@@ -40,7 +41,7 @@ def log1p(x: Any) -> Any:
 
 
 def power(x: Any, y: Any, ratio: Sequence[Any] | None = None) -> Any:
-    """``ratio`` holds x's numerator and denominator, whose logs are few if they broadcast against each other."""
+    """``ratio`` holds x's numerator and denominator, whose logs are few because they broadcast."""
     if ratio is None:
         log_size, negative = log(jnp.abs(x)), x < 0
     else:

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ts_ppl.inference.modes import Modes
+from ts_ppl.inference.modes import INCOMPLETE, Modes
 from ts_ppl.inference.proposal import Mixture, normalised, standard_draws
 from ts_ppl.inference.sample import Sample
 from ts_ppl.inference.target import Target
@@ -12,6 +12,8 @@ from ts_ppl.inference.target import Target
 METHOD = "weighted"
 _WORST_K = 0.7
 _LEAST_ESS = 100
+# Pareto k ignores the scale of the tail, so it can be large where no weight is over a few times the usual.
+_EVEN = 5
 
 
 def weigh(
@@ -37,7 +39,7 @@ def weigh(
     ess, reason = min(ess, 1 / (weights**2).sum()), ""
     if ess < _LEAST_ESS:
         reason = f"The weights have collapsed: {len(weights):,} draws are worth {ess:.1f} independent ones."
-    elif pareto_k > _WORST_K:
+    elif pareto_k > _WORST_K and largest * ess > _EVEN:
         reason = f"A few draws carry too much of the weight (Pareto k is {pareto_k:.2f}, above {_WORST_K})."
     if reason:
         reason += " Pass more draws, or leave out draws= so that they adapt." if given else " Try ts.nuts."
@@ -62,7 +64,7 @@ def adapt(
     Each round's draws are fresh and are weighted on their own. A member stops when its weights are good, or
     when ``patience`` rounds have brought no progress.
     """
-    proposals = {i: Mixture.around(found) for i, found in enumerate(modes) if len(found.peaks)}
+    proposals = {i: Mixture.around(found) for i, found in enumerate(modes) if found.possible}
     best: list[Sample | None] = [None] * len(members)
     idle = np.zeros(len(members), int)
     for number in range(4 * patience):
@@ -96,10 +98,11 @@ def adapt(
 
 
 def _is_good(sample: Sample, number: int) -> bool:
-    """Stricter than reliable, since one more round is cheap. Later rounds have more draws and settle for less."""
+    """Stricter than reliable, since a round is cheap. Later rounds have more draws and settle for less."""
     count, found = len(sample.weights), sample.diagnostics
     enough = sample.ess > (0.5 if number < 2 else 0.2) * count
-    return enough and found["largest_weight"] < max(0.01, 10 / count) and not found["pareto_k"] > 0.6
+    tame = not found["pareto_k"] > 0.6 or (number >= 3 and found["largest_weight"] * sample.ess < _EVEN)
+    return enough and tame and found["largest_weight"] < max(0.01, 10 / count)
 
 
 def _contradicts(new: Sample, old: Sample) -> bool:
@@ -112,9 +115,12 @@ def _contradicts(new: Sample, old: Sample) -> bool:
 def _judged(sample: Sample, modes: Modes, num_draws: int | None) -> Sample:
     reason = sample.reason
     if not modes.complete:
-        reason = "The search kept finding new modes, so some are probably missing. Narrow the priors."
-    elif not reason and not num_draws and sample.ess < 4 * _LEAST_ESS:
+        reason = INCOMPLETE
+    elif not len(modes.peaks):
         reason = (
-            f"The proposal fits poorly: its draws are worth {sample.ess:.0f} independent ones. Try ts.nuts."
+            "The density has no mode, as in the funnel of a hierarchy, whose neck weighted draws miss. "
+            "Use a non-centred form, and check that the posterior is proper."
         )
+    elif not reason and not num_draws and sample.ess < 4 * _LEAST_ESS:
+        reason = f"The proposal fits poorly: its draws are worth only {sample.ess:.0f}. Try ts.nuts."
     return replace(sample, reason=reason, diagnostics=sample.diagnostics | {"modes": modes.substantial})

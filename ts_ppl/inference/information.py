@@ -13,7 +13,7 @@ _PROBE = 0.01  # of a standard error, for the slopes of the reported values
 
 @dataclass(frozen=True, eq=False)
 class Peak:
-    """One data set's maximum. ``sd`` is inf where the likelihood is flat, and NaN at the end of the support."""
+    """One data set's maximum. ``sd`` is inf where the likelihood is flat, and NaN on a boundary."""
 
     target: Target
     member: int
@@ -71,7 +71,7 @@ def _on_ridge(target: Target, at: Climbers, rng: np.random.Generator) -> np.ndar
 
 
 def _irregular(target: Target, at: Climbers, rng: np.random.Generator) -> tuple[np.ndarray, ...]:
-    """For maxima that may not be smooth and strict: their frames, flat columns, cliffs, and further rises."""
+    """For maxima that may not be smooth and strict: their frames, flat columns, cliffs, and failures."""
     cliff = np.isinf(_fall(target, at, 1e-3)).any((1, 2))
     bends, at.frames = _curvature(target, at, 0.003)
     ridge = _on_ridge(target, at, rng)
@@ -82,7 +82,9 @@ def _irregular(target: Target, at: Climbers, rng: np.random.Generator) -> tuple[
         for _ in range(5):
             bends, frames = _curvature(target, at[kinked], 1.0)
             at.frames[kinked] = frames / np.sqrt(np.clip(bends, 1e-2, 1e4))[:, None]
-    return at.frames, flat, cliff, (_fall(target, at, 0.1) < -1e-3).any((1, 2))
+    falls = _fall(target, at, 1.0)
+    peaked = at.resolved & (falls > 0).all((1, 2)) & (falls.min(1) < 5).all(1)
+    return at.frames, flat, cliff, (_fall(target, at, 0.1) < -1e-3).any((1, 2)) | (kinked & ~peaked)
 
 
 @np.errstate(all="ignore")
@@ -142,8 +144,8 @@ def _diagnose(
     slopes: np.ndarray,
     sd: np.ndarray,
     flat: np.ndarray,
-    cliff: bool,
-    rising: bool,
+    cliff: np.bool_,
+    rising: np.bool_,
     rivals: np.ndarray,
 ) -> str:
     """Why the fit is atypical. It also marks in ``sd`` the standard errors that do not exist."""
@@ -157,8 +159,8 @@ def _diagnose(
     if cliff:
         sd[:] = np.nan
         return (
-            "The maximum is on the boundary where the data leave the support, so standard errors do not apply. "
-            "Use ts.posterior for intervals."
+            "The maximum is on the boundary where the data leave the support, so standard errors do not "
+            "apply. Use ts.posterior for intervals."
         )
     if rising:
         sd[:] = np.nan
@@ -172,10 +174,10 @@ def _diagnose(
     sd[loose], sd[pressed] = np.inf, np.nan
     if pressed.any():
         return (
-            f"The maximum is on the boundary of the prior's support for {named(pressed)}, so no standard error "
-            "applies there. Widen the prior if it is too narrow, or use ts.posterior."
+            f"The maximum is on the boundary of the prior's support for {named(pressed)}, so no standard "
+            "error applies there. Widen the prior if it is too narrow, or use ts.posterior."
         )
     return (
-        f"The information matrix is singular: the likelihood is flat in {named(loose)}, so the estimate is not "
-        "identified or is infinite. Fix or remove a parameter, or use ts.posterior."
+        f"The information matrix is singular: the likelihood is flat in {named(loose)}, so the estimate is "
+        "not identified or is infinite. Fix or remove a parameter, or use ts.posterior."
     )

@@ -5,6 +5,7 @@ import warnings
 from statistics import NormalDist
 
 import numpy as np
+import pandas as pd
 
 from ts_ppl.errors import ModelError, ReliabilityWarning
 from ts_ppl.estimate import Estimate, Intervals
@@ -14,7 +15,7 @@ from ts_ppl.inference.information import Peak, examine
 from ts_ppl.inference.modes import find_modes
 from ts_ppl.inference.target import Target, target_shapes
 from ts_ppl.labels import unflatten
-from ts_ppl.model.batch import Batch, Group
+from ts_ppl.model.batch import Batch, Group, warn_invalid
 from ts_ppl.model.problem import Problem
 from ts_ppl.model.roles import local_sites
 from ts_ppl.seeds import Seed, generator
@@ -48,8 +49,7 @@ def mle(problem: Problem | Batch, *, seed: Seed = 0) -> Estimate:
         return {name: (low[name], high[name]) for name in shapes}
 
     doubts = {row: peak.reason for row, peak in peaks.items() if peak.reason}
-    if doubts:
-        warnings.warn(describe_doubts(doubts, labels, "atypical"), ReliabilityWarning, stacklevel=2)
+    _warn(labels, invalid, doubts)
     status = ["invalid" if row in invalid else "atypical" if row in doubts else "ok" for row in range(count)]
     return Estimate(
         point=by_site({row: peak.values for row, peak in peaks.items()}),
@@ -60,6 +60,13 @@ def mle(problem: Problem | Batch, *, seed: Seed = 0) -> Estimate:
         labels=labels,
         reasons=invalid | doubts,
     )
+
+
+def _warn(labels: pd.Index | None, invalid: dict[int, str], doubts: dict[int, str]) -> None:
+    if labels is not None:
+        warn_invalid(invalid, labels)
+    if doubts:
+        warnings.warn(describe_doubts(doubts, labels, "atypical"), ReliabilityWarning, stacklevel=3)
 
 
 def _refuse_random_effects(problem: Problem) -> None:
@@ -83,7 +90,7 @@ def _solve(group: Group, members: np.ndarray, rng: np.random.Generator) -> list[
     modes = find_modes(Target(group), members, rng, negligible=np.inf)
     target, starts = (
         Target(group, prior=False),
-        Climbers.join([found.peaks[:_MOST_STARTS] for found in modes]),
+        Climbers.join([found.anchors[:_MOST_STARTS] for found in modes]),
     )
     if not len(starts):
         return [None] * len(members)
@@ -100,7 +107,7 @@ def _wald(peaks: dict[int, Peak], z: float) -> dict[int, np.ndarray]:
     by_target: dict[Target, list[int]] = {}
     for row, peak in peaks.items():
         by_target.setdefault(peak.target, []).append(row)
-    limits = {}
+    limits: dict[int, np.ndarray] = {}
     for target, rows in by_target.items():
         own = [peaks[row] for row in rows]
         members, points = np.array([p.member for p in own]), np.stack([p.point for p in own])

@@ -4,10 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ts_ppl.inference.climb import Climbers, evolve, newton, widened
+from ts_ppl.inference.climb import MOST_EVOLVED, Climbers, evolve, newton, widened
 from ts_ppl.inference.starts import candidates, spread_out
 from ts_ppl.inference.target import Target
 
+INCOMPLETE = "The search kept finding new modes, so some are probably missing. Narrow the priors."
 # Prior draws and starts in each round. A data set goes on while a round changes what is known of it.
 _ROUNDS = ((64, 6), (1024, 24), (4096, 48), (8192, 96))
 _NEGLIGIBLE = 14.0  # in log mass: about one in a million
@@ -16,7 +17,7 @@ _MOST_MODES = 64
 
 @dataclass(frozen=True, eq=False)
 class Modes:
-    """One data set's distinct maxima, the heaviest first. There are none if the data are impossible."""
+    """One data set's distinct maxima, the heaviest first. A funnel may have none."""
 
     peaks: Climbers
     log_masses: np.ndarray  # by Laplace's approximation, relative to the first
@@ -26,6 +27,12 @@ class Modes:
     @property
     def possible(self) -> bool:
         return bool(np.isfinite(self.fallback.heights).any())
+
+    @property
+    def anchors(self) -> Climbers:
+        """The peaks; without any, the best start, if the data are possible there."""
+        best = np.argmax(self.fallback.heights)
+        return self.peaks if len(self.peaks) else self.fallback[best : best + self.possible]
 
     @property
     def substantial(self) -> int:
@@ -99,9 +106,12 @@ def _follow_up(
     target: Target, starts: Climbers, ends: Climbers, count: int, rng: np.random.Generator
 ) -> np.ndarray:
     """Newton's method stalls on kinks and cliffs. Finish the climbs that could matter; mark those to keep."""
-    with np.errstate(all="ignore"):
-        sound = np.isfinite(ends.heights + np.linalg.slogdet(ends.frames)[1])
-    kept, stalled = ends.converged & sound, ~ends.converged & np.isfinite(ends.heights)
+    kept, stalled = ends.converged.copy(), ~ends.converged & np.isfinite(ends.heights)
+    if target.dimension > MOST_EVOLVED:
+        lost = ~np.repeat(kept.reshape(-1, count).any(1), count)
+        leaders = _highest(ends, stalled & lost, count)
+        kept[leaders] = ends[leaders].resolved
+        return kept
     for _ in range(4):
         tops = np.where(kept, ends.heights, -np.inf).reshape(-1, count).max(1)
         stalled &= ends.heights > np.repeat(tops, count) - _NEGLIGIBLE
@@ -110,8 +120,11 @@ def _follow_up(
         restart = ends[leaders]
         restart.frames = starts.frames[leaders] / 100
         ends[leaders] = evolve(target, restart, rng, tolerance=1.0)
-        fellows, near = _near(ends, leaders, count, 5)
-        kept[leaders], stalled[fellows[near]], stalled[leaders] = True, False, False
+        # A climb that never ends is in the neck of a funnel, where the density is unbounded but has no mass.
+        finished = leaders[ends.converged[leaders] & ends[leaders].resolved]
+        fellows, near = _near(ends, finished, count, 5)
+        kept[finished], stalled[fellows[near]] = True, False
+        ends.converged[leaders] = stalled[leaders] = False
     return kept
 
 
@@ -151,7 +164,7 @@ def find_modes(
         for part in np.split(pending, range(share, len(pending), share)):
             first_guess = None if number or guess is None else guess[part]
             for i, starts, ends in zip(
-                part, *_round(target, members[part], draws, count, first_guess, rng), strict=True
+                part.tolist(), *_round(target, members[part], draws, count, first_guess, rng), strict=True
             ):
                 before = found.get(i)
                 peaks, masses = _distinct(Climbers.join([before.peaks, ends]) if before else ends)
@@ -160,7 +173,7 @@ def find_modes(
                 else:
                     old, new = before.peaks[: before.substantial], peaks[masses > -np.log(1000)]
                     again = new.converged.sum() > old.converged.sum() or (
-                        new.converged[0] and new.heights.max() > old.heights.max() + 1
+                        new.heights[new.converged].max(initial=-np.inf) > old.heights.max() + 1
                     )
                 kept = np.flatnonzero(masses > -negligible)[:_MOST_MODES]
                 crowded = len(masses) > _MOST_MODES and masses[_MOST_MODES] > -np.log(1000)

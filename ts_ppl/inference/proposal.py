@@ -57,7 +57,8 @@ class Mixture:
     @classmethod
     def around(cls, modes: Modes) -> "Mixture":
         # The root evens out the shares: a light mode far away matters more to the mean than its mass says.
-        return cls(normalised(modes.log_masses / 2), modes.peaks.points, modes.peaks.frames)
+        shares = normalised(modes.log_masses / 2) if len(modes.peaks) else np.ones(1)
+        return cls(shares, modes.anchors.points, modes.anchors.frames)
 
     @cached_property
     def _inverses(self) -> np.ndarray:

@@ -45,6 +45,13 @@ class Posterior:
         entries = sum(self.problem.sites[name].size for name in self.problem.targets)
         return unflatten(self._each(read, np.full((*leading, entries), np.nan)), target_shapes(self.problem))
 
+    def _quantiles(self, *levels: float) -> list[dict[str, np.ndarray]]:
+        found = self._by_site(lambda sample: sample.quantiles(list(levels)), len(levels))
+        axis = int(self.labels is not None)
+        return [
+            {name: np.asarray(each.take(i, axis)) for name, each in found.items()} for i in range(len(levels))
+        ]
+
     @cached_property
     def mmse(self) -> dict[str, np.ndarray]:
         """The posterior mean, which has the least mean squared error."""
@@ -105,21 +112,20 @@ class Posterior:
 
     @cached_property
     def weights(self) -> np.ndarray:
-        """The draws' weights, ``(num_draws,)``, which sum to one. In a batch, zeros pad the shorter samples."""
+        """The draws' weights, ``(num_draws,)``, which sum to one. In a batch, zeros pad shorter samples."""
         count = self.num_draws
         return self._each(lambda s: np.pad(s.weights, (0, count - len(s.weights))), np.full(count, np.nan))
 
     def quantile(self, level: float) -> dict[str, np.ndarray]:
         """The weighted quantile of each entry."""
         check_probability(level)
-        return self._by_site(lambda sample: sample.quantiles([level])[0])
+        return self._quantiles(level)[0]
 
     def interval(self, prob: float = 0.9) -> Intervals:
         """The equal-tailed credible interval ``(low, high)`` of each parameter."""
         check_probability(prob)
-        ends = self._by_site(lambda sample: sample.quantiles([(1 - prob) / 2, (1 + prob) / 2]), 2)
-        axis = int(self.labels is not None)
-        return {name: (np.take(both, 0, axis), np.take(both, 1, axis)) for name, both in ends.items()}
+        low, high = self._quantiles((1 - prob) / 2, (1 + prob) / 2)
+        return {name: (low[name], high[name]) for name in low}
 
     def minimize(
         self, loss: str | losses.Loss, *, batch_size: int | None = None, steps: int = 1000, seed: Seed = 0
@@ -145,11 +151,9 @@ class Posterior:
 
     def to_pandas(self, prob: float = 0.9) -> pd.DataFrame:
         """A row per parameter for one data set. For many, a row per data set and a column per parameter."""
-        intervals = self.interval(prob)
-        columns = {"mmse": self.mmse, "mmae": self.mmae, "sd": self.sd}
-        columns |= {
-            end: {n: both[i] for n, both in intervals.items()} for i, end in enumerate(("low", "high"))
-        }
+        check_probability(prob)
+        median, low, high = self._quantiles(0.5, (1 - prob) / 2, (1 + prob) / 2)
+        columns = {"mmse": self.mmse, "mmae": median, "sd": self.sd, "low": low, "high": high}
         frame = table(columns, target_shapes(self.problem), self.labels)
         for name in ("ess", "reliable", "method"):
             frame.insert(frame.shape[1], name, getattr(self, name), allow_duplicates=True)

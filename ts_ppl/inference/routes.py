@@ -17,7 +17,7 @@ from ts_ppl.inference.result import Posterior
 from ts_ppl.inference.sample import Sample
 from ts_ppl.inference.starts import near_estimate
 from ts_ppl.inference.target import Target
-from ts_ppl.model.batch import Batch, Group, as_batch
+from ts_ppl.model.batch import Batch, Group, as_batch, warn_invalid
 from ts_ppl.model.obstacles import likelihood_obstacle
 from ts_ppl.model.problem import Problem
 from ts_ppl.seeds import Seed, generator
@@ -129,7 +129,8 @@ def posterior(
         if own:
             guess = near_estimate(target, members, own, rng)
         modes = _search(target, members, rng, guess)
-        samples = adapt(target, members, modes, num_draws, rng, patience=3 if target.dimension <= 20 else 1)
+        patience = 3 if target.dimension <= 20 else 1 if target.dimension <= _MOST_CLIMBED else 0
+        samples = adapt(target, members, modes, num_draws, rng, patience)
         for i, (sample, found) in enumerate(zip(samples, modes, strict=True)):
             if found.possible and (sample is None or (sample.reason and found.complete)):
                 samples[i] = _better(sample, run_nuts(target, members[i], found, Settings(), rng))
@@ -139,7 +140,7 @@ def posterior(
 
 
 def _better(weights: Sample | None, chains: Sample) -> Sample:
-    """Chains stuck in separate modes say nothing of the modes' masses; failed weights at least say a little."""
+    """Chains stuck in separate modes say nothing of the modes' masses; failed weights say a little."""
     if weights is None or not chains.reason or chains.ess >= weights.ess:
         return chains
     reason = f"{weights.reason.removesuffix(' Try ts.nuts.')} NUTS failed too, with an R-hat of "
@@ -193,6 +194,8 @@ def _collect(
         draws=draws,
         most=most,
     )
+    if labels is not None:
+        warn_invalid(invalid, labels)
     if doubts := {row: sample.reason for row, sample in samples.items() if sample.reason}:
         warnings.warn(describe_doubts(doubts, labels, "not reliable"), ReliabilityWarning, stacklevel=3)
     return Posterior(problem, labels, samples, invalid)

@@ -74,7 +74,7 @@ def prior_points(
         [np.broadcast_to(part, (*shape, part.shape[-1])) for part in parts], -1, dtype=float
     )
     drawn = tuple(name for name in drawable(program) if name not in given)
-    return evaluate(_complete, target.group, members, seeds, tuple(given), drawn, target.free)
+    return evaluate(_complete, target.group, members, seeds, tuple(given), drawn, target.free, light=True)
 
 
 def candidates(
