@@ -11,7 +11,7 @@ import warnings
 import numpy as np
 
 from ts_ppl.errors import ReliabilityWarning
-from ts_ppl.matching import Correlation, Huber, Moments, Robust, match_many, shift
+from ts_ppl.matching import Correlation, Huber, Laplace, Moments, Robust, match_many, shift
 
 SIZE = 100
 FAMILIES = {"Gaussian": "standard_normal", "Laplace": "laplace", "Cauchy": "standard_cauchy"}
@@ -38,6 +38,8 @@ TABLES = {
         "Moment matching, power 2": (Moments(2), (0.010, 0.025, INF)),
         "Robust": (Robust(center=0.0), (0.028, 0.045, 0.053)),
         "Maximal correlation": (LECTURE, (0.014, 0.027, 0.055)),
+        "The same, by grid search": (None, (0.014, 0.027, 0.055)),
+        "Grid, diagonal kept, X = θZ": (None, (0.014, 0.027, 0.055)),
         "Default": ("correlation", None),
         "Adversarial": ("adversarial", None),
     },
@@ -63,6 +65,19 @@ def mle(table, family, values):
     return np.sqrt(variance)
 
 
+def grid_searches(x, z):
+    """The scale table's maximal correlation without an optimiser: as printed, and under another reading."""
+    grid = np.exp(np.linspace(-1, 1, 81))
+    bandwidth = 2 * np.median(np.abs(x), axis=1)[:, None, None]
+    cross, own = np.stack(
+        [Laplace().sums(x[..., None] / bandwidth, z[..., None] / theta / bandwidth).totals for theta in grid]
+    ).T
+    return {
+        "The same, by grid search": grid[np.argmax(cross**2 / (own - SIZE), axis=1)],
+        "Grid, diagonal kept, X = θZ": 1 / grid[np.argmax(cross**2 / own, axis=1)],
+    }
+
+
 def squared_errors(table, family, repeats, rng):
     """For each row of the table, the squared error on every repeat."""
     x, z = getattr(rng, FAMILIES[family])(size=(2, repeats, SIZE))
@@ -71,7 +86,7 @@ def squared_errors(table, family, repeats, rng):
         estimates = {"MLE": mle(table, family, x) - mle(table, family, z)}
     else:
         transform, init = divide, 3.0  # away from the truth, which would flatter a search that stalls
-        estimates = {"MLE": mle(table, family, z) / mle(table, family, x)}
+        estimates = {"MLE": mle(table, family, z) / mle(table, family, x)} | grid_searches(x, z)
     for row, (method, _) in TABLES[table].items():
         if method is not None:
             result = match_many(x, z, transform, init, method=method)

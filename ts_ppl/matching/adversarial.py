@@ -48,7 +48,7 @@ class Adversarial(Method):
 
     form: str | tuple[Payoff, Payoff] = "log"
     harmonics: int = SCORE_BASIS.count
-    penalty: float = 0.1
+    penalty: float = 0.35
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -92,4 +92,4 @@ class Harmonics:
 
 
 # Chosen on simulated Gaussian, Laplace, Cauchy, Student and gamma samples; nearby values do as well.
-SCORE_BASIS = Harmonics(count=8, width=3.0, decay=2.0)
+SCORE_BASIS = Harmonics(count=8, width=2.4, decay=2.0)

@@ -12,7 +12,7 @@ from ts_ppl.matching.harmonics import SCORE_BASIS
 from ts_ppl.matching.problems import Problems
 from ts_ppl.matching.units import closeness, standardized_center_and_spread
 
-_SHRINKAGE = 0.15
+_SHRINKAGE = 0.55
 _MAX_FEATURES = 1000
 
 
