@@ -28,6 +28,10 @@ class Scaler:
     def __call__(self, matrix: np.ndarray) -> np.ndarray:
         return (matrix[:, self.columns] - self.centre) / self.scale
 
+    def ridge_rows(self, ridge: float) -> np.ndarray:
+        """Rows to add to a scaled design with an intercept, for a ridge term on the unscaled coefficients."""
+        return np.column_stack([np.zeros(len(self.scale)), np.diag(np.sqrt(ridge) / self.scale)])
+
     def squashed(self, matrix: np.ndarray) -> np.ndarray:
         """Scaled, with logarithmic tails, in single precision."""
         return 3 * np.arcsinh(np.clip(self(matrix) / 3, -1e30, 1e30).astype(np.float32))

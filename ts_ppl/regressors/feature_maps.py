@@ -11,7 +11,7 @@ from scipy.cluster.vq import kmeans2
 from scipy.spatial.distance import cdist
 
 from ts_ppl.errors import ModelError
-from ts_ppl.limits import require_count
+from ts_ppl.limits import require_count, require_memory
 from ts_ppl.regressors.algebra import Scaler, polynomials
 from ts_ppl.regressors.base import Inputs
 
@@ -127,3 +127,45 @@ class Radial(FeatureMap):
             -0.5 * cdist(self.scaler.squashed(inputs.core), self.centres, "sqeuclidean") / radius**2
         )
         return np.concatenate([Encoded()(inputs), bumps], axis=1)
+
+
+@dataclass(frozen=True)
+class QuantileRatios(FeatureMap):
+    """The quantiles, then each later one over the first: 19 features from 10 quantiles.
+
+    Lakshminarayanan and Rojas estimate a Weibull scale from these (their eq. 25).
+    """
+
+    def __call__(self, inputs: Inputs) -> np.ndarray:
+        return np.concatenate([inputs.raw, inputs.raw[:, 1:] / inputs.raw[:, :1]], axis=1)
+
+    def fitted(self, inputs: Inputs, rng: np.random.Generator) -> Self:
+        _require_positive(self, inputs.raw[:, 0], "first")
+        return self
+
+
+@dataclass(frozen=True)
+class QuantileMonomials(FeatureMap):
+    """All monomials, up to order 2, of the quantiles and of each earlier one over the last: 210 from 10.
+
+    Lakshminarayanan and Rojas estimate a Weibull shape from these (their eq. 26).
+    """
+
+    def __call__(self, inputs: Inputs) -> np.ndarray:
+        ratios = inputs.raw[:, :-1] / inputs.raw[:, -1:]
+        return polynomials(np.concatenate([inputs.raw, ratios], axis=1), 2)
+
+    def fitted(self, inputs: Inputs, rng: np.random.Generator) -> Self:
+        _require_positive(self, inputs.raw[:, -1], "last")
+        count = inputs.raw.shape[1]
+        size = 8 * len(inputs.raw) * count * (2 * count + 1)
+        require_memory(5 * size, f"The monomials of {count} quantiles", "Take fewer, as with Quantiles(10).")
+        return self
+
+
+def _require_positive(features: FeatureMap, divisors: np.ndarray, which: str) -> None:
+    if count := (divisors <= 0).sum():
+        raise ModelError(
+            f"{type(features).__name__} divides by the {which} quantile, which is zero or negative in {count:,} "
+            "simulations. It suits positive data; use the default features or ts.features.Polynomial."
+        )

@@ -26,7 +26,9 @@ class Linear(Regressor):
     Args:
         features: A map from ``ts.features``, a function of the summary matrix, or a dict of these by
             parameter name. By default, the coordinates that each summary offers.
-        ridge: The ridge term, relative to each feature's sum of squares. The default only guards the solve.
+        ridge: The ridge term, relative to each feature's sum of squares. With ``weighted=False`` it is the
+            textbook one: ``ridge`` times the squared coefficients of the raw features is added to the sum of
+            squared errors. The default only guards the solve.
         transform: The scale to regress on: None for the parameter's own, ``"log"``, ``"support"`` for the
             bijection of its support, or ``"auto"`` to choose for each parameter by the fit.
         weighted: Weight each simulation by its fitted precision.

@@ -96,6 +96,12 @@ class _Fitter:
     def _solver(self, design: np.ndarray, weights: np.ndarray) -> LeastSquares:
         return LeastSquares(design, weights * self.examples.weights, self.ridge or 1e-13)
 
+    def _textbook(self, design: np.ndarray, ridge_rows: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        # Not by the normal equations, whose rounding would swamp a tiny ridge term on collinear features.
+        root = np.sqrt(self.examples.weights)[:, None]
+        padded = np.pad(targets * root, ((0, len(ridge_rows)), (0, 0)))
+        return np.linalg.lstsq(np.vstack([design * root, ridge_rows]), padded, rcond=1e-13)[0]
+
     def fit(self, targets: np.ndarray, rounds: int) -> tuple[list[np.ndarray], ErrorScale, np.ndarray]:
         """The coefficients of each group, the scale of the errors, and the errors' log-likelihood."""
         coefficients = [
@@ -103,8 +109,12 @@ class _Fitter:
         ]
         errors, weights = targets.copy(), None
         for _ in range(rounds if self.weighted else 1):
-            for design, columns, own in zip(self.designs, self.groups.values(), coefficients, strict=True):
-                if weights is None:
+            for design, scaler, columns, own in zip(
+                self.designs, self.scalers, self.groups.values(), coefficients, strict=True
+            ):
+                if not self.weighted and self.ridge is not None:
+                    own += self._textbook(design, scaler.ridge_rows(self.ridge), errors[:, columns])
+                elif weights is None:
                     # Before any scale is known, rows with huge features are the ones to distrust.
                     start = 1 / np.square(design).mean(1) if self.weighted else np.ones(len(design))
                     own += self._solver(design, start).solve(errors[:, columns])

@@ -6,30 +6,31 @@ from dataclasses import replace
 from typing import Any, Literal
 
 from ts_ppl.domain import Domain
-from ts_ppl.errors import DataError, ModelError
+from ts_ppl.errors import DataError
 from ts_ppl.limits import require_count
 from ts_ppl.losses import Loss, resolve
 from ts_ppl.model.problem import Problem
-from ts_ppl.regressors.algebra import Scaler
 from ts_ppl.regressors.automatic import fit_automatically
-from ts_ppl.regressors.base import Examples, Regressor, Task
+from ts_ppl.regressors.base import Examples, Regressor, Rule, Task
 from ts_ppl.regressors.external import External
 from ts_ppl.regressors.linear import Linear
+from ts_ppl.regressors.minimax import Minimax
 from ts_ppl.regressors.neural import check_loss
 from ts_ppl.seeds import Seed, entropy
 from ts_ppl.simulation import Simulations
 from ts_ppl.threads import single_blas
 from ts_ppl.two_stage.default_summaries import default_parts
 from ts_ppl.two_stage.estimator import Estimator
-from ts_ppl.two_stage.examples import Collector, Weight
+from ts_ppl.two_stage.examples import Collector, Weight, make_task
 from ts_ppl.two_stage.first_stage import FirstStage, attach
+from ts_ppl.two_stage.minimax import bayes_draws, fit_minimax
 from ts_ppl.two_stage.reader import Reader
 from ts_ppl.two_stage.sources import ModelSource, RecordedSource, Source
 from ts_ppl.two_stage.support import Support
 
 # Default numbers of simulations: for a linear second stage, and for a network.
 _FIRST, _FULL = 2**15 + 2**13, 200_000
-_LEAST, _VALUE_BUDGET = 50, 1.2e8
+_LEAST = 50
 
 
 def train(
@@ -38,12 +39,14 @@ def train(
     summary: Any = None,
     regressor: Any = None,
     loss: str | Loss = "squared",
-    risk: Literal["bayes"] = "bayes",
+    risk: Literal["bayes", "minimax", "relative minimax"] = "bayes",
     num_simulations: int | None = None,
     simulations: Simulations | None = None,
     repeats: int | None = None,
     proposal: Mapping[str, Any] | None = None,
     weight: Weight | None = None,
+    slack: float = 0.01,
+    tail: float = 0.005,
     false_alarm: float = 0.005,
     seed: Seed = 0,
 ) -> Estimator:
@@ -56,52 +59,79 @@ def train(
         regressor: The second stage: an object from ``ts.regressors`` or a scikit-learn regressor. None fits a
             linear one, and goes on to a network if held-out simulations show that there is more to learn.
         loss: ``"squared"``, ``"absolute"``, an object from ``ts.losses``, or ``loss(estimate, truth)``.
-        risk: ``"bayes"`` minimises the loss on average over the prior.
+        risk: ``"bayes"`` minimises the loss on average over the prior. ``"minimax"`` minimises each
+            parameter's worst risk over the prior's range, and ``"relative minimax"`` its worst ratio of risk
+            to the local error scale.
         num_simulations: How many parameter draws to use, held-out ones included. None follows the cost of a
             draw and the second stage.
         simulations: Draws from ``ts.simulate`` to use in place of new ones.
-        repeats: Data sets for each parameter draw.
+        repeats: Data sets for each parameter draw. None is one for Bayes risk; minimax then spends most
+            where the risk is worst. Minimax with 1 bounds the largest error, not the largest risk.
         proposal: Distributions to draw from instead of the priors, by site.
         weight: A function of the parameter dict that weights each draw's loss.
+        slack: For minimax, the share of the least worst risk that may be given up for a lower average risk.
+        tail: For minimax, the probability cut from each unbounded side of a prior.
         false_alarm: The share of the model's own data that may be called ``"atypical"``.
         seed: An int or a JAX key.
     """
     started = time.perf_counter()
-    loss, regressor, repeats = resolve(loss), _regressor(regressor), 1 if repeats is None else repeats
-    require_count("repeats", repeats)
+    loss, regressor = resolve(loss), _regressor(regressor)
+    if repeats is not None:
+        require_count("repeats", repeats)
     if num_simulations is not None:
         require_count("num_simulations", num_simulations, _LEAST)
-    if risk != "bayes":
-        raise ValueError(f"risk must be 'bayes', not {risk!r}.")
+    if risk not in ("bayes", "minimax", "relative minimax"):
+        raise ValueError(f"risk must be 'bayes', 'minimax' or 'relative minimax', not {risk!r}.")
     if not 0 < false_alarm < 1:
         raise ValueError(f"false_alarm must lie strictly between 0 and 1, not {false_alarm!r}.")
+    minimax = None if risk == "bayes" else Minimax(loss, risk != "minimax", slack, tail)
+    draws, each = num_simulations, repeats or 1
+    if minimax and isinstance(source, Problem) and simulations is None:
+        # Repeats serve the constraints. The Bayes rule underneath learns more from distinct draws.
+        draws, each = bayes_draws(num_simulations, repeats), 1
     with single_blas():
-        pairs = _source(source, simulations, proposal, repeats, entropy(seed))
+        pairs = _source(source, simulations, proposal, each, entropy(seed))
         check_loss(loss, pairs.shapes)
         context = pairs.context()
         first_stage = FirstStage(
             tuple(default_parts(context, pairs.is_smooth) if summary is None else attach(summary, context))
         )
-        collector = Collector(pairs, first_stage, weight, repeats)
-        first, full = _counts(collector, num_simulations)
-        examples = collector.examples(first if regressor is None or isinstance(regressor, Linear) else full)
+        collectors = [collector := Collector(pairs, first_stage, weight, each)]
+        rule, task, support = _fit_bayes(collector, regressor, loss, draws)
+        if minimax:
+            rule, further = fit_minimax(minimax, rule, task, regressor, collector, repeats, num_simulations)
+            collectors += further
+        for used in collectors:
+            used.warn()
         problem = pairs.problem
-        domains = {name: problem.domain(name) for name in pairs.shapes} if problem else {}
-        support = Support.fit(pairs.shapes, domains, examples.targets)
-        tasks = [make_task(examples, support, loss, pairs.seed, repeats)]
-
-        def larger() -> Task:
-            tasks.append(make_task(collector.examples(full), support, loss, pairs.seed, repeats))
-            return tasks[-1]
-
-        rule = fit_automatically(tasks[0], larger) if regressor is None else regressor.fit(tasks[0])
-        collector.warn()
         reader = Reader.for_problem(problem, list(pairs.shapes)) if problem else _recorded_reader(pairs)
         estimator = Estimator.calibrated(
-            reader, first_stage, collector.names, rule, tasks[-1], support, false_alarm
+            reader, first_stage, collector.names, rule, task, support, false_alarm
         )
-    record = {"simulations": collector.count, "dropped": collector.dropped, "risk": risk}
-    return replace(estimator, training=record | {"seconds": time.perf_counter() - started})
+    record = {"simulations": sum(c.count for c in collectors), "dropped": sum(c.dropped for c in collectors)}
+    return replace(estimator, training=record | {"risk": risk, "seconds": time.perf_counter() - started})
+
+
+def _fit_bayes(
+    collector: Collector, regressor: Regressor | None, loss: Loss, draws: int | None
+) -> tuple[Rule, Task, Support]:
+    """The rule of least average risk, the largest task that was tried, and the parameters' support."""
+    source, (first, full) = collector.source, _counts(collector, draws)
+    examples = collector.examples(first if regressor is None or isinstance(regressor, Linear) else full)
+    domains = {name: source.problem.domain(name) for name in source.shapes} if source.problem else {}
+    support = Support.fit(source.shapes, domains, examples.targets)
+    tasks: list[Task] = []
+
+    def task_for(examples: Examples) -> Task:
+        ends = support.low, support.high
+        tasks.append(make_task(examples, source.shapes, *ends, loss, source.seed, collector.repeats))
+        return tasks[-1]
+
+    if regressor is None:
+        rule = fit_automatically(task_for(examples), lambda: task_for(collector.examples(full)))
+    else:
+        rule = regressor.fit(task_for(examples))
+    return rule, tasks[-1], support
 
 
 def _regressor(regressor: Any) -> Regressor | None:
@@ -148,29 +178,7 @@ def _counts(collector: Collector, requested: int | None) -> tuple[int, int]:
     if requested is not None or source.available:
         count = min((requested or 2**62) * repeats, source.available or 2**62)
         return count, count
-    ranks = collector.ranks
-    cost = sum(
-        source.cost(site, len(ranks[site][1]) if site in ranks else None) for site in source.data_shapes
+    first, full = (
+        max(int(min(count, collector.affordable)) // repeats, _LEAST) * repeats for count in (_FIRST, _FULL)
     )
-    affordable = max(_VALUE_BUDGET / cost, 4000 if cost < 1e6 else 1000)
-    first, full = (max(int(min(count, affordable)) // repeats, _LEAST) * repeats for count in (_FIRST, _FULL))
     return first, full
-
-
-def make_task(examples: Examples, support: Support, loss: Loss, seed: int, repeats: int = 1) -> Task:
-    """Hold out a share of the examples: a fifth of a few, and 8,192 of many."""
-    if len(examples) < _LEAST // 2:
-        raise ModelError(
-            f"Only {len(examples)} simulations are usable. Raise num_simulations, or widen weight=."
-        )
-    if not len(Scaler.fit(examples.inputs.core).columns):
-        raise ModelError(
-            "The summary is the same for every simulation, so it teaches nothing. Choose another."
-        )
-    count = len(examples)
-    held = (
-        max(int(min(count / 5, max(count / 10, 1000), 8192) if count < _FIRST else 8192) // repeats, 1)
-        * repeats
-    )
-    training, held_out = examples.take(slice(held, None)), examples.take(slice(held))
-    return Task(training, held_out, support.shapes, support.low, support.high, loss, seed, repeats)

@@ -1,0 +1,135 @@
+"""Which draws a minimax rule is held to, and how many data sets each one gets."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from ts_ppl.errors import DataError
+from ts_ppl.labels import flatten
+from ts_ppl.regressors.base import Examples, Regressor, Rule, Task
+from ts_ppl.regressors.minimax import Minimax, Outcome, Search, draw_numbers, ranks
+from ts_ppl.seeds import entropy
+from ts_ppl.two_stage.examples import Collector
+from ts_ppl.two_stage.sources import ModelSource
+
+_CANDIDATES, _CANDIDATE_VALUES = 2**14, 2**22
+_MOST_DRAWS, _MOST_SETS, _DEFAULT_REPEATS = 256, 150_000, 16
+_FIRST_SHARE, _ROUNDS, _CONTENDERS = 0.4, 2, 8
+
+
+def _inside(values: np.ndarray, low: np.ndarray, high: np.ndarray, tail: float) -> np.ndarray:
+    """The rows that remain when each unbounded side is cut at its ``tail`` quantile."""
+    least, most = np.quantile(values, [tail, 1 - tail], axis=0)
+    outside = ((values < least) & np.isinf(low) | (values > most) & np.isinf(high)).sum(1)
+    # With hundreds of unbounded entries hardly any draw is inside on all of them.
+    return outside <= np.quantile(outside, 0.05)
+
+
+def _spread_out(points: np.ndarray, count: int) -> np.ndarray:
+    """``count`` rows. Up to half are each as far as can be from the earlier ones, which finds the edges and
+    corners where risk tends to peak. The rest are as drawn."""
+    distances, chosen = np.square(points - points.mean(0)).sum(1), []
+    for i in range(min(count // 2, _MOST_DRAWS)):
+        chosen.append(int(distances.argmax()))
+        latest = np.square(points - points[chosen[-1]]).sum(1)
+        distances = np.minimum(distances, latest) if i else latest
+    return np.append(np.array(chosen, int), np.delete(np.arange(len(points)), chosen))[:count]
+
+
+class _Design(ModelSource):
+    """A model's simulations at chosen draws, whose parameters are ``targets``."""
+
+    def __init__(self, source: ModelSource, task: Task, count: int, tail: float):
+        vars(self).update(vars(source))
+        sampler, problem = self._sampler, self.problem
+        others = {name: problem.sites[name].shape for name in sampler.shared if name not in self.shapes}
+        shapes = self.shapes | others
+        size = sum(int(np.prod(shape)) for shape in shapes.values())
+        wanted = max(min(_CANDIDATES, _CANDIDATE_VALUES // size), 2 * count)
+        proposer = replace(sampler, names=tuple(shapes), entropy=entropy(self.seed, 21))
+        parts = list(proposer.chunks(0, wanted, min(wanted, 1024)))
+        pool = {name: np.concatenate([part[name] for part in parts]) for name in shapes}
+        values = flatten(pool, shapes)
+        low, high = (
+            np.concatenate(
+                [getattr(task, end)]
+                + [np.broadcast_to(getattr(problem.domain(n), end), s).ravel() for n, s in others.items()]
+            )
+            for end in ("low", "high")
+        )
+        rows = np.flatnonzero(np.isfinite(values).all(1))
+        rows = rows[_inside(values[rows], low, high, tail)]
+        rows = rows[_spread_out(np.asfortranarray(ranks(values[rows])), count)]
+        self.targets = values[rows, : len(task.low)]
+        self._latents = {name: pool[name][rows] for name in sampler.shared}
+        self._sampler = replace(sampler, entropy=entropy(self.seed, 22), proposal={})
+        self._draws = np.zeros(0, int)
+
+    def add(self, draws: np.ndarray, repeats: int) -> int:
+        """Append ``repeats`` data sets at each of these draws, and return the number of data sets in all."""
+        self._draws = np.append(self._draws, np.repeat(draws, repeats))
+        given = {name: values[self._draws] for name, values in self._latents.items()}
+        self._sampler = replace(self._sampler, given=given)
+        return len(self._draws)
+
+    def contenders(self, outcomes: list[Outcome]) -> np.ndarray:
+        """The draws that are, or within noise may be, the worst for some parameter."""
+        found = []
+        for outcome in outcomes:
+            score = outcome.risks * (1 + outcome.noise) / (outcome.risks.max() + 1e-300)
+            for draw in outcome.draws[np.argsort(-score - 3 * outcome.probabilities)[:_CONTENDERS]]:
+                found.append(np.abs(self.targets - draw).sum(1).argmin())
+        return np.unique(found)
+
+
+def bayes_draws(requested: int | None, repeats: int | None) -> int | None:
+    """The draws, of one data set each, for the Bayes rule that minimax starts from."""
+    return requested and max(requested, min(requested * (repeats or _DEFAULT_REPEATS), 40_000))
+
+
+def _recorded_groups(examples: Examples, repeats: int | None) -> np.ndarray | None:
+    if repeats in (None, 1):
+        return None if repeats is None else np.arange(len(examples))
+    groups = draw_numbers(examples.targets)
+    if np.bincount(groups).min() < repeats:
+        raise DataError(
+            f"repeats={repeats} says that each {repeats} consecutive pairs share their parameters, but they do "
+            "not. Order the pairs so, or leave repeats out and neighbouring draws will be pooled."
+        )
+    return groups
+
+
+def fit_minimax(
+    options: Minimax,
+    rule: Rule,
+    task: Task,
+    regressor: Regressor | None,
+    collector: Collector,
+    repeats: int | None,
+    draws: int | None,
+) -> tuple[Rule, list[Collector]]:
+    """The minimax rule that starts from the Bayes ``rule``, and the collector of any further simulations.
+
+    ``repeats`` and ``draws`` are what the user asked for.
+    """
+    search, source = Search(options, rule, task, regressor, cautious=repeats is None), collector.source
+    if repeats == 1 or not isinstance(source, ModelSource):
+        examples = task.training.take(_inside(task.training.targets, task.low, task.high, options.tail))
+        outcomes = search.outcomes(examples, _recorded_groups(examples, repeats))
+        return search.finished(outcomes, examples.targets), []
+    budget = min(collector.affordable if draws is None else draws * _DEFAULT_REPEATS, _MOST_SETS)
+    if repeats is None:
+        draws = int(np.clip(budget**0.5 * 0.7, 16, _MOST_DRAWS))
+        first, rounds = max(int(_FIRST_SHARE * budget / draws), 2), _ROUNDS
+    else:
+        draws, first, rounds = draws or int(np.clip(budget // repeats, 50, 4096)), repeats, 0
+    design = _Design(source, task, draws, options.tail)
+    further = Collector(design, collector.first_stage, collector.weight)
+    count = design.add(np.arange(len(design.targets)), first)
+    for left in range(rounds, -1, -1):
+        examples = further.examples(count)
+        outcomes = search.outcomes(examples, draw_numbers(examples.targets), final=not left)
+        if left:
+            contenders = design.contenders(outcomes)
+            count = design.add(contenders, max((budget - count) // left // len(contenders), 1))
+    return search.finished(outcomes, examples.targets), [further]
