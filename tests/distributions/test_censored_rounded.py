@@ -204,3 +204,11 @@ def test_numpy_data_meet_traced_limits_and_steps():
     )
     np.testing.assert_allclose(censored, [np.log1p(-np.exp(-1)), -2])
     np.testing.assert_allclose(rounded, np.log(2 * np.sinh(0.5)) - y)
+
+
+def test_integrated_tails_have_second_derivatives_in_a_shape_parameter():
+    def log_prob(shape):
+        return Censored(dist.Gamma(shape), high=4.0).log_prob(4.0)
+
+    values = stats.gamma.logsf(4.0, 2.5 + 1e-3 * np.arange(-1, 2))
+    assert jax.jit(jax.hessian(log_prob))(2.5) == pytest.approx(np.diff(values, 2)[0] / 1e-6, rel=1e-4)
