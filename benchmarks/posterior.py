@@ -59,7 +59,7 @@ def speed(quick):
     from arviz_stats.base import array_stats
 
     rng, rows = np.random.default_rng(1), []
-    for size, count in ((200, 20), (10_000, 2)) if quick else ((200, 500), (10_000, 30)):
+    for size, count in ((200, 40), (10_000, 2)) if quick else ((200, 500), (10_000, 20)):
         jax.clear_caches()
         scale, shape = rng.uniform(1, 20, (2, 2, count, 1))
         batches = scale * rng.weibull(shape, (2, count, size))

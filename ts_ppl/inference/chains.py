@@ -1,6 +1,8 @@
 """NumPyro's NUTS, compiled once for each model, with ArviZ's diagnostics."""
 
 import functools
+import os
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -101,10 +103,19 @@ def _run(target: Target, member: int, modes: Modes, settings: Settings, rng: np.
     inputs, program = target.group.inputs(member), target.problem.program
     fixed = settings.num_warmup, settings.num_samples, settings.max_tree_depth, settings.dense_mass
     tuning = settings.target_accept_prob, settings.thinning
+    launches = _launches(target, modes, settings.num_chains, rng)
+    jobs = [(inputs, key_words(rng), *launch, *tuning) for launch in launches]
+    with jax.enable_x64(True):  # compiled here, because NumPyro cannot trace a model in two threads at once
+        compiled = _chain.lower(program, *fixed, *jobs[0]).compile()
+
+    def run(job: tuple[Any, ...]) -> Any:
+        with jax.enable_x64(True):
+            return jax.device_get(compiled(*job))
+
     chains = []
-    with jax.enable_x64(True), progress(METHOD, settings.num_chains, "chains") as bar:
-        for launch in _launches(target, modes, settings.num_chains, rng):
-            chains.append(jax.device_get(_chain(program, *fixed, inputs, key_words(rng), *launch, *tuning)))
+    with ThreadPoolExecutor(os.cpu_count()) as pool, progress(METHOD, len(jobs), "chains") as bar:
+        for chain in pool.map(run, jobs):
+            chains.append(chain)
             bar.update()
     points, records = map(np.concatenate, zip(*chains, strict=True))
     values = target.with_values(np.array([member]), points[None])[1][0]

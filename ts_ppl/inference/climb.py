@@ -76,14 +76,24 @@ def _coarseness(heights: np.ndarray) -> np.ndarray:
 
 @np.errstate(all="ignore")
 def newton(
-    target: Target, start: Climbers, *, step: float = 0.05, tolerance: float = 1e-2, iterations: int = 150
+    target: Target,
+    start: Climbers,
+    *,
+    step: float = 0.05,
+    tolerance: float = 1e-2,
+    iterations: int = 150,
+    hopeless: float = np.inf,
 ) -> Climbers:
-    """Climb until each start is within ``sqrt(tolerance)`` standard deviations of a maximum, or stalls."""
+    """Climb until each start is within ``sqrt(tolerance)`` standard deviations of a maximum, or stalls.
+
+    A slow climb is given up if, at its pace, it would stay ``hopeless`` below its data set's best maximum.
+    """
+    tops, pace = np.full(start.members.max(initial=0) + 1, -np.inf), np.zeros(len(start))
     result = start[np.arange(len(start))]
     result.converged[:] = False
     stride, stalls = np.ones(len(start)), np.zeros(len(start), int)
     active = np.flatnonzero(np.isfinite(start.heights))
-    for _ in range(iterations):
+    for number in range(iterations):
         if not active.size:
             break
         now, rows = result[active], np.arange(len(active))
@@ -112,7 +122,11 @@ def newton(
         now.converged = settled & ((slope**2 / firm).sum(1) * unit < np.maximum(tolerance, 1e-7 * unit))
         stalls[active] = np.where(gain > tolerance / 10, 0, stalls[active] + 1)
         result[active] = now
-        active = active[~now.converged & (stalls[active] < 8) & (np.abs(now.frames) < 1e100).all((1, 2))]
+        np.maximum.at(tops, now.members[now.converged], now.heights[now.converged])
+        pace[active] = np.maximum(gain, pace[active] / 4)
+        lagging = (number >= 12) & (now.heights + 20 * pace[active] < tops[now.members] - hopeless)
+        going = ~now.converged & ~lagging & (stalls[active] < 8)
+        active = active[going & (np.abs(now.frames) < 1e100).all((1, 2))]
     result.frames /= np.sqrt(np.where(result.converged, _coarseness(result.heights), 1.0))[:, None, None]
     return result
 

@@ -58,11 +58,12 @@ def adapt(
     num_draws: int | None,
     rng: np.random.Generator,
     patience: int,
+    thrifty: bool,
 ) -> list[Sample | None]:
     """A sample for each member, from proposals that start at its modes; None if every draw is impossible.
 
     Each round's draws are fresh and are weighted on their own. A member stops when its weights are good, or
-    when ``patience`` rounds have brought no progress.
+    when ``patience`` rounds have brought no progress. A ``thrifty`` run starts with half as many draws.
     """
     proposals = {i: Mixture.around(found) for i, found in enumerate(modes) if found.possible}
     best: list[Sample | None] = [None] * len(members)
@@ -70,7 +71,7 @@ def adapt(
     for number in range(4 * patience):
         if not proposals:
             break
-        count = num_draws or (2048 if target.dimension <= 4 else 4096) * 2 ** min(number // 2, 2)
+        count = num_draws or (2048 if thrifty and target.dimension <= 4 else 4096) * 2 ** min(number // 2, 2)
         standard, pending = standard_draws(count, target.dimension, rng), list(proposals)
         share = max(2**21 // (count * target.dimension), 1)
         for part in (pending[start : start + share] for start in range(0, len(pending), share)):

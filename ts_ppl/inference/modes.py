@@ -75,7 +75,7 @@ def _round(
     frames = np.repeat(spread[:, None] * np.eye(target.dimension), count, axis=0)
     flat = (np.repeat(members, count), points.reshape(-1, target.dimension), heights.ravel())
     starts = Climbers(*flat, frames, np.zeros(len(frames), bool))
-    ends = newton(target, starts)
+    ends = newton(target, starts, hopeless=2 * _NEGLIGIBLE)
 
     kept = _follow_up(target, starts, ends, count, rng)
     _drop_repeats(ends, kept, count)
@@ -120,8 +120,11 @@ def _follow_up(
         restart = ends[leaders]
         restart.frames = starts.frames[leaders] / 100
         ends[leaders] = evolve(target, restart, rng, tolerance=1.0)
-        # A climb that never ends is in the neck of a funnel, where the density is unbounded but has no mass.
-        finished = leaders[ends.converged[leaders] & ends[leaders].resolved]
+        # In the neck of a funnel the density is unbounded but has no mass. There the cloud never comes to
+        # rest, or rests far below the heights that Newton's method reaches before and after it.
+        own = ends[leaders]
+        reached = np.maximum(restart.heights, newton(target, own, iterations=20).heights)
+        finished = leaders[own.converged & own.resolved & (own.heights > reached - 5)]
         fellows, near = _near(ends, finished, count, 5)
         kept[finished], stalled[fellows[near]] = True, False
         ends.converged[leaders] = stalled[leaders] = False

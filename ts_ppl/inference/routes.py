@@ -60,7 +60,9 @@ def weighted(
         target = Target(group)
         if target.uses_gradient and likelihood_obstacle(group.problem, gradient=True):
             target = replace(target, differentiable=False)
-        return adapt(target, members, find_modes(target, members, rng), num_draws, rng, patience=5)
+        return adapt(
+            target, members, find_modes(target, members, rng), num_draws, rng, 5, _is_large(problem, group)
+        )
 
     return _collect(problem, "weighted", solve, False, num_draws or 4096)
 
@@ -130,13 +132,19 @@ def posterior(
             guess = near_estimate(target, members, own, rng)
         modes = _search(target, members, rng, guess)
         patience = 3 if target.dimension <= 20 else 1 if target.dimension <= _MOST_CLIMBED else 0
-        samples = adapt(target, members, modes, num_draws, rng, patience)
+        samples = adapt(target, members, modes, num_draws, rng, patience, _is_large(problem, group))
         for i, (sample, found) in enumerate(zip(samples, modes, strict=True)):
             if found.possible and (sample is None or (sample.reason and found.complete)):
                 samples[i] = _better(sample, run_nuts(target, members[i], found, Settings(), rng))
         return samples
 
     return _collect(problem, "posterior", solve, True, num_draws or 4096)
+
+
+def _is_large(source: Problem | Batch, group: Group) -> bool:
+    """In a small job most of the time goes on setting up, so more draws cost little."""
+    count = len(source) if isinstance(source, Batch) else 1
+    return count > 1000 or count * sum(site.size for site in group.problem.program.of_kind("data")) > 2**18
 
 
 def _better(weights: Sample | None, chains: Sample) -> Sample:
