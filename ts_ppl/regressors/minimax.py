@@ -11,7 +11,7 @@ from ts_ppl.regressors.algebra import LeastSquares, highest_degree, polynomials
 from ts_ppl.regressors.base import Examples, Guess, Regressor, Rule, Task
 from ts_ppl.regressors.linear import Linear
 from ts_ppl.regressors.minimax_program import Risks, solve
-from ts_ppl.regressors.minimax_steps import Family, Refit, Shift, typical_loss, with_coefficients
+from ts_ppl.regressors.minimax_steps import Family, Refit, Shift, ranks, typical_loss, with_coefficients
 
 _CELL_SIZE, _MOST_CELLS = 600, 100
 
@@ -49,11 +49,6 @@ class Outcome(NamedTuple):
     bayes_risks: np.ndarray
 
 
-def ranks(values: np.ndarray) -> np.ndarray:
-    """Each column's values replaced by their position in it, from 0 to 1. Ties share a position."""
-    return np.column_stack([np.sort(column).searchsorted(column) for column in values.T]) / len(values)
-
-
 def draw_numbers(targets: np.ndarray) -> np.ndarray:
     """For each example, the number of its draw among the distinct ones."""
     changes = np.append(True, (targets[1:] != targets[:-1]).any(1))
@@ -81,14 +76,24 @@ class Search:
     """Finds the last step for one Bayes rule, from any number of sets of constraints.
 
     With ``cautious``, each risk is discounted by twice its standard error, so that a draw which was merely
-    unlucky does not set the worst case.
+    unlucky does not set the worst case. ``gap`` is the distance between the constraints' draws along one
+    parameter, as a share of the prior.
     """
 
-    def __init__(self, options: Minimax, rule: Rule, task: Task, regressor: Regressor | None, cautious: bool):
+    def __init__(
+        self,
+        options: Minimax,
+        rule: Rule,
+        task: Task,
+        regressor: Regressor | None,
+        cautious: bool,
+        gap: float = 0.0,
+    ):
         self.options, self.rule, self.cautious = options, rule, cautious
         self.names = entry_names(task.shapes)
         self.examples = task.limited(20_000).training
         self.guess = rule.predict(self.examples.inputs)
+        self._known = self.guess.take(slice(0))
         self.family: Family
         self.reference = rule
         if isinstance(regressor, Linear) and not regressor.weighted and rule.link.is_identity:
@@ -97,14 +102,20 @@ class Search:
             if options.relative:  # an unweighted fit's own errors say little of what is attainable
                 self.reference = Linear().fit(replace(task, loss=Squared()))
         else:
-            self.family, self.price = Shift.fit(task, self.guess), 2 * options.slack
+            self.family, self.price = (
+                Shift.fit(task, self.examples.targets, self.guess, gap),
+                2 * options.slack,
+            )
 
     def outcomes(self, examples: Examples, groups: np.ndarray | None, final: bool = True) -> list[Outcome]:
         """Solve with a constraint for each group of examples; None groups neighbouring draws.
 
-        Unless ``final``, it stops at the least worst risk.
+        The examples must start with those of the last call. Unless ``final``, it stops at the least worst risk.
         """
-        guess = self.rule.predict(examples.inputs)
+        if len(new := examples.take(slice(len(self._known.point), None))):
+            pairs = zip(self._known, self.rule.predict(new.inputs), strict=True)
+            self._known = Guess(*map(np.concatenate, pairs))
+        guess = self._known
         scale = guess.scale if self.reference is self.rule else self.reference.predict(examples.inputs).scale
         return [
             self._solve(

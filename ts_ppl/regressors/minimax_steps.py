@@ -22,6 +22,11 @@ class Line(NamedTuple):
     design: np.ndarray
 
 
+def ranks(values: np.ndarray) -> np.ndarray:
+    """Each column's values replaced by their position in it, from 0 to 1. Ties share a position."""
+    return np.column_stack([np.sort(column).searchsorted(column) for column in values.T]) / len(values)
+
+
 def typical_loss(loss: Separable, scale: np.ndarray) -> np.ndarray:
     return (loss.of_error(scale) + loss.of_error(-scale)) / 2
 
@@ -99,12 +104,23 @@ class Shift(Family):
     coefficients: tuple[np.ndarray, ...] = ()
 
     @classmethod
-    def fit(cls, task: Task, guess: Guess) -> Self:
-        count = int(np.clip(len(guess.point) // 100, 3, _KNOTS))
-        levels = 0.5 - 0.499 * np.cos(np.linspace(0, np.pi, count))
-        knots = np.quantile(np.clip(guess.point, task.low, task.high), levels, axis=0)
+    def fit(cls, task: Task, targets: np.ndarray, guess: Guess, gap: float) -> Self:
+        """Knots that draws ``gap`` apart, as a share of the prior, can hold in place.
+
+        With knots between the draws, the solver would pull estimates towards each draw and raise the risk
+        everywhere else. Noisy estimates cover the space between the draws by themselves.
+        """
+        points, most = np.clip(guess.point, task.low, task.high), int(np.clip(len(targets) // 100, 3, _KNOTS))
+        uncovered = 2 * gap - 4 * (ranks(points) - ranks(targets)).std(0)
+        knots = []
+        for column, spacing in zip(points.T, uncovered, strict=True):
+            if spacing <= 0:
+                levels = 0.5 - 0.499 * np.cos(np.linspace(0, np.pi, most))
+            else:
+                levels = np.linspace(0.001, 0.999, int(np.clip(1 + 1 / spacing, 2, most)))
+            knots.append(np.unique(np.quantile(column, levels)))
         log_scales = np.quantile(np.log(guess.scale), [0.001, 0.999], axis=0)
-        return cls(tuple(map(np.unique, knots.T)), tuple(log_scales.T), task.low, task.high)
+        return cls(tuple(knots), tuple(log_scales.T), task.low, task.high)
 
     @property
     def description(self) -> str:

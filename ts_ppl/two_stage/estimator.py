@@ -81,6 +81,27 @@ class Estimator:
         means that nothing was learned."""
         return pd.DataFrame(self.held_out, index=pd.Index(entry_names(self.support.shapes), name="parameter"))
 
+    @property
+    def least_favourable(self) -> dict[str, pd.DataFrame]:
+        """For each parameter of a minimax estimator, the prior that makes it hardest to estimate: a row for
+        each point, with the values of all parameters and the ``probability``, largest first."""
+        names = entry_names(self.support.shapes)
+        return {
+            name: pd.DataFrame(points[np.argsort(-points[:, -1])], columns=[*names, "probability"])
+            for name, points in zip(names, self._minimax("least favourable"), strict=True)
+        }
+
+    @property
+    def worst_case(self) -> pd.DataFrame:
+        """For each parameter of a minimax estimator: its worst ``risk`` on the training simulations, that of
+        the ``bayes rule`` it started from, and the range from ``low`` to ``high`` that they cover."""
+        return pd.DataFrame(self._minimax("worst case"), index=self.validation.index)
+
+    def _minimax(self, detail: str) -> Any:
+        if detail not in self.rule.details:
+            raise AttributeError(f"A Bayes estimator records no {detail} figures. Train with risk='minimax'.")
+        return self.rule.details[detail]
+
     def estimate(self, data: Any) -> Estimate:
         """Estimate from one data set: a ``Problem``, ``{site: values}``, or the bare values.
 

@@ -1,5 +1,6 @@
 """Which draws a minimax rule is held to, and how many data sets each one gets."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -7,14 +8,17 @@ import numpy as np
 from ts_ppl.errors import DataError
 from ts_ppl.labels import flatten
 from ts_ppl.regressors.base import Examples, Regressor, Rule, Task
-from ts_ppl.regressors.minimax import Minimax, Outcome, Search, draw_numbers, ranks
+from ts_ppl.regressors.minimax import Minimax, Outcome, Search, draw_numbers
+from ts_ppl.regressors.minimax_steps import ranks
 from ts_ppl.seeds import entropy
+from ts_ppl.simulation.sampler import Chunk
 from ts_ppl.two_stage.examples import Collector
+from ts_ppl.two_stage.first_stage import Ranks
 from ts_ppl.two_stage.sources import ModelSource
 
 _CANDIDATES, _CANDIDATE_VALUES = 2**14, 2**22
-_MOST_DRAWS, _MOST_SETS, _DEFAULT_REPEATS = 256, 150_000, 16
-_FIRST_SHARE, _ROUNDS, _CONTENDERS = 0.4, 2, 8
+_MOST_DRAWS, _MOST_SETS, _DEFAULT_REPEATS = 256, 130_000, 16
+_FIRST_SHARE, _ROUNDS, _CONTENDERS = 0.3, 2, 8
 
 
 def _inside(values: np.ndarray, low: np.ndarray, high: np.ndarray, tail: float) -> np.ndarray:
@@ -25,11 +29,24 @@ def _inside(values: np.ndarray, low: np.ndarray, high: np.ndarray, tail: float) 
     return outside <= np.quantile(outside, 0.05)
 
 
+def _extreme_count(count: int) -> int:
+    return min(count // 2, _MOST_DRAWS)
+
+
+def _move_to_edges(values: np.ndarray, pool: np.ndarray, near: float) -> None:
+    """Put entries within the quantile ``near`` of an end of the pool's range on that end, in place.
+
+    Random draws never reach a corner, and a rule that is not held to one can have a far higher risk there.
+    """
+    least, low, high, most = np.quantile(pool, [0, near, 1 - near, 1], axis=0, method="nearest")
+    values[...] = np.where(values <= low, least, np.where(values >= high, most, values))
+
+
 def _spread_out(points: np.ndarray, count: int) -> np.ndarray:
     """``count`` rows. Up to half are each as far as can be from the earlier ones, which finds the edges and
     corners where risk tends to peak. The rest are as drawn."""
     distances, chosen = np.square(points - points.mean(0)).sum(1), []
-    for i in range(min(count // 2, _MOST_DRAWS)):
+    for i in range(_extreme_count(count)):
         chosen.append(int(distances.argmax()))
         latest = np.square(points - points[chosen[-1]]).sum(1)
         distances = np.minimum(distances, latest) if i else latest
@@ -59,27 +76,48 @@ class _Design(ModelSource):
         )
         rows = np.flatnonzero(np.isfinite(values).all(1))
         rows = rows[_inside(values[rows], low, high, tail)]
-        rows = rows[_spread_out(np.asfortranarray(ranks(values[rows])), count)]
-        self.targets = values[rows, : len(task.low)]
-        self._latents = {name: pool[name][rows] for name in sampler.shared}
+        # Ranks alone would crowd the tails together, and values alone the small end of a wide scale.
+        positions = ranks(values[rows]) + values[rows] / (np.ptp(values[rows], axis=0) + 1e-300)
+        chosen = rows[_spread_out(np.asfortranarray(positions), count)]
+        self.targets = values[chosen, : len(task.low)]
+        self._latents = {name: pool[name][chosen] for name in sampler.shared}
+        dimensions = sum(latent[0].size for latent in self._latents.values())
+        near = min(2 * len(rows) ** (-1 / dimensions), 0.3)  # about as close as the pool comes to a corner
+        for name in filter(self._is_free, sampler.shared):
+            _move_to_edges(self._latents[name][: _extreme_count(count)], pool[name][rows], near)
         self._sampler = replace(sampler, entropy=entropy(self.seed, 22), proposal={})
         self._draws = np.zeros(0, int)
+        self.gap = max(_extreme_count(count), count // 4) ** (-1 / dimensions)
 
-    def add(self, draws: np.ndarray, repeats: int) -> int:
-        """Append ``repeats`` data sets at each of these draws, and return the number of data sets in all."""
-        self._draws = np.append(self._draws, np.repeat(draws, repeats))
+    def _is_free(self, name: str) -> bool:
+        """Can each entry of a latent site move within its range, whatever the other values are?"""
+        problem, shared = self.problem, set(self._sampler.shared)
+        linked = problem.sites[name].parents & shared or any(name in problem.sites[n].parents for n in shared)
+        return not (linked or problem.domain(name).joint or problem.domain(name).discrete)
+
+    def chunks(self, start: int, stop: int, ranks: Ranks) -> Iterator[Chunk]:
+        for chunk in super().chunks(start, stop, ranks):
+            targets = flatten(chunk, self.shapes)  # deterministic ones follow the latents that were moved
+            self.targets[self._draws[start : (start := start + len(targets))]] = targets
+            yield chunk
+
+    def add(self, repeats: np.ndarray) -> int:
+        """Append so many data sets at each draw, and return the number of data sets in all."""
+        self._draws = np.append(self._draws, np.repeat(np.arange(len(repeats)), repeats.astype(int)))
         given = {name: values[self._draws] for name, values in self._latents.items()}
         self._sampler = replace(self._sampler, given=given)
         return len(self._draws)
 
     def contenders(self, outcomes: list[Outcome]) -> np.ndarray:
-        """The draws that are, or within noise may be, the worst for some parameter."""
-        found = []
+        """Each draw's share of the next simulations: most for those that are the worst for some parameter, and
+        some for those that within noise may be."""
+        shares = np.zeros(len(self.targets))
         for outcome in outcomes:
             score = outcome.risks * (1 + outcome.noise) / (outcome.risks.max() + 1e-300)
-            for draw in outcome.draws[np.argsort(-score - 3 * outcome.probabilities)[:_CONTENDERS]]:
-                found.append(np.abs(self.targets - draw).sum(1).argmin())
-        return np.unique(found)
+            for i in np.argsort(-score - 3 * outcome.probabilities)[:_CONTENDERS]:
+                draw = np.nanargmin(np.abs(self.targets - outcome.draws[i]).sum(1))
+                shares[draw] += outcome.probabilities[i] + 0.5 / _CONTENDERS
+        return shares / shares.sum()
 
 
 def bayes_draws(requested: int | None, repeats: int | None) -> int | None:
@@ -112,24 +150,27 @@ def fit_minimax(
 
     ``repeats`` and ``draws`` are what the user asked for.
     """
-    search, source = Search(options, rule, task, regressor, cautious=repeats is None), collector.source
+    source, cautious = collector.source, repeats is None
     if repeats == 1 or not isinstance(source, ModelSource):
         examples = task.training.take(_inside(task.training.targets, task.low, task.high, options.tail))
-        outcomes = search.outcomes(examples, _recorded_groups(examples, repeats))
+        groups = _recorded_groups(examples, repeats)
+        gap = 0.0 if groups is None else (groups.max() + 1) ** (-1 / len(task.low))
+        search = Search(options, rule, task, regressor, cautious, gap)
+        outcomes = search.outcomes(examples, groups)
         return search.finished(outcomes, examples.targets), []
     budget = min(collector.affordable if draws is None else draws * _DEFAULT_REPEATS, _MOST_SETS)
     if repeats is None:
-        draws = int(np.clip(budget**0.5 * 0.7, 16, _MOST_DRAWS))
+        draws = int(np.clip(budget**0.5 * 0.7, 16, min(48 * len(task.low) ** 2, _MOST_DRAWS)))
         first, rounds = max(int(_FIRST_SHARE * budget / draws), 2), _ROUNDS
     else:
         draws, first, rounds = draws or int(np.clip(budget // repeats, 50, 4096)), repeats, 0
     design = _Design(source, task, draws, options.tail)
+    search = Search(options, rule, task, regressor, cautious, design.gap)
     further = Collector(design, collector.first_stage, collector.weight)
-    count = design.add(np.arange(len(design.targets)), first)
+    count = design.add(np.full(len(design.targets), first))
     for left in range(rounds, -1, -1):
         examples = further.examples(count)
         outcomes = search.outcomes(examples, draw_numbers(examples.targets), final=not left)
         if left:
-            contenders = design.contenders(outcomes)
-            count = design.add(contenders, max((budget - count) // left // len(contenders), 1))
+            count = design.add(design.contenders(outcomes) * max(budget - count, 0) / left)
     return search.finished(outcomes, examples.targets), [further]
