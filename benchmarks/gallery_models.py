@@ -67,7 +67,9 @@ def logistic(x, y):
 
 @ts.simulator(targets=["means", "sds", "weight"])
 def mixture(y):
-    means = numpyro.deterministic("means", jnp.sort(numpyro.sample("unsorted", dist.Normal(0, 2).expand([2]))))
+    means = numpyro.deterministic(
+        "means", jnp.sort(numpyro.sample("unsorted", dist.Normal(0, 2).expand([2])))
+    )
     sds = numpyro.sample("sds", dist.HalfNormal(2).expand([2]))
     weight = numpyro.sample("weight", dist.Beta(5, 5))
     components = dist.Categorical(jnp.stack([weight, 1 - weight]))

@@ -1,7 +1,9 @@
 """What the benchmark scripts share: options, timing, tables and the reference data."""
 
 import argparse
+import multiprocessing
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -39,3 +41,9 @@ def print_table(title, rows):
     for row in rows:
         cells = (f"{v:.4g}" if isinstance(v := row.get(key, ""), float) else str(v) for key in columns)
         print(f"| {' | '.join(cells)} |", flush=True)
+
+
+def fresh(function, *args):
+    """``function(*args)`` in a new process, so that nothing is compiled or cached yet."""
+    with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *args).result()

@@ -126,7 +126,7 @@ def has_quantile(distribution: dist.Distribution) -> bool:
 def quantile_cost(distribution: dist.Distribution) -> int | None:
     """About how many draws one quantile costs; None if there is no quantile function."""
     route = _route(distribution)
-    return route and route[0]
+    return route[0] if route else None
 
 
 def quantile(distribution: dist.Distribution, probabilities: Any) -> Any:

@@ -9,21 +9,7 @@ import jax
 import numpy as np
 import pandas as pd
 
-
-def as_numbers(value: Any) -> np.ndarray | None:
-    """``value`` as a bool, int64 or float64 array with NaN for missing entries; None if it is not numeric."""
-    if isinstance(value, np.ma.MaskedArray):
-        value = value.astype(float).filled(np.nan)
-    if isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
-        return None
-    try:
-        array = np.asarray(value)
-        if array.dtype == object and array.ndim and not any(isinstance(v, str | bytes) for v in array.flat):
-            array = np.where(pd.isna(array), np.nan, array).astype(float)
-    except (TypeError, ValueError):
-        return None
-    dtype = {"b": bool, "i": np.int64, "u": np.int64, "f": np.float64}.get(array.dtype.kind)
-    return None if dtype is None else array.astype(dtype, copy=False)
+from ts_ppl.arrays import as_numbers
 
 
 def _walk(value: Any, path: str, visit: Callable[[str, Any], Any]) -> Any:

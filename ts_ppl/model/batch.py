@@ -11,8 +11,8 @@ import numpy as np
 import pandas as pd
 from pandas.api.typing import DataFrameGroupBy, SeriesGroupBy
 
+from ts_ppl.arrays import as_numbers
 from ts_ppl.errors import DataError, ReliabilityWarning
-from ts_ppl.model.arguments import as_numbers
 from ts_ppl.model.problem import Problem
 from ts_ppl.model.program import Observation, Program
 

@@ -15,9 +15,9 @@ import numpyro.distributions as dist
 from numpyro import handlers
 from numpyro.distributions.transforms import biject_to
 
+from ts_ppl.arrays import as_numbers
 from ts_ppl.distributions.quantiles import quantile
 from ts_ppl.errors import DataError
-from ts_ppl.model.arguments import as_numbers
 
 Message = dict[str, Any]
 Trace = dict[str, Message]

@@ -166,7 +166,7 @@ def _read_program(simulator: Simulator, arguments: Arguments) -> Program:
         except Exception as failure:
             failures.append(failure)
     else:
-        raise _explained(failures[0], arguments) from failures[0]
+        raise _explained(failures[0], model, arguments) from failures[0]
 
     types = {p: jax.ShapeDtypeStruct(a.shape, a.dtype) for p, a in reading.find(np.ndarray).items()}
 
@@ -183,13 +183,27 @@ def _read_program(simulator: Simulator, arguments: Arguments) -> Program:
     return Program(model, reading, sites, {path: types[path] for path in paths})
 
 
-def _explained(failure: Exception, arguments: Arguments) -> Exception:
+def _data_sites(model: Callable[..., Any], arguments: Arguments) -> str:
+    """The start of a message on empty data. An empty plate fails before its sites, so fillers stand in."""
+    arrays = arguments.find(np.ndarray).items()
+    filled = arguments.with_values({p: np.ones([n or 2 for n in a.shape]) for p, a in arrays if not a.size})
+    try:
+        sites = read_sites(functools.partial(filled.call, model), ())
+    except Exception:
+        return "The "
+    return f"Site {', '.join(repr(s.name) for s in sites.values() if s.observed)} has no data: "
+
+
+def _explained(failure: Exception, model: Callable[..., Any], arguments: Arguments) -> Exception:
     if isinstance(failure, DataError | ModelError):
         return type(failure)(*failure.args)
     cause = f"{type(failure).__name__}: {str(failure).strip().partition(chr(10))[0]}"
-    for path, array in next(arguments.readings()).find(np.ndarray).items():
+    reading = next(arguments.readings())
+    for path, array in reading.find(np.ndarray).items():
         if not array.size:
-            return DataError(f"Argument {path} is empty, so its site has no data. Pass at least one value.")
+            return DataError(
+                f"{_data_sites(model, reading)}argument {path} is empty. Pass at least one value."
+            )
         if np.isnan(array).any():
             return DataError(f"The model failed ({cause}), and argument {path} holds NaN. Drop or fill it.")
     if isinstance(failure, jax.errors.JAXTypeError | jax.errors.JAXIndexError):

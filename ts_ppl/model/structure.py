@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -102,15 +102,29 @@ def curves(parameters: Mapping[str, np.ndarray], rows: int) -> dict[str, np.ndar
     return found
 
 
-def law_facts(problem: Problem, name: str) -> tuple[int, bool]:
-    """The number of mixture components behind a data site, and whether its law has point masses."""
+class LawFacts(NamedTuple):
+    clusters: int  # mixture components
+    has_atoms: bool
+    censored: tuple[bool, bool]  # below, above
+    positive: bool  # before any censoring
+
+
+def law_facts(problem: Problem, name: str) -> LawFacts:
+    """What a data site's distribution tells about the shape of its draws."""
     site, found = problem.sites[name], []
     if site.sampled:
         with jax.enable_x64(True):
             jax.make_jaxpr(
                 lambda: found.append(unwrap(problem.program.trace(problem.inputs, {})[name]["fn"])[0])
             )()
+    law = found[0] if found else None
     labels = [problem.domain(p) for p in site.parents if problem.sites[p].discrete and problem.sites[p].shape]
     counts = [int(np.max(d.high - d.low)) + 1 for d in labels if np.isfinite(d.high - d.low).all()]
-    counts += [getattr(law, "mixture_size", 1) for law in found]
-    return max(counts, default=1), site.discrete or any(isinstance(law, Censored | Rounded) for law in found)
+    censored = (law.low is not None, law.high is not None) if isinstance(law, Censored) else (False, False)
+    positive = isinstance(law, Censored) and law.base_dist.support is constraints.positive
+    return LawFacts(
+        max([getattr(law, "mixture_size", 1), *counts]),
+        site.discrete or isinstance(law, Censored | Rounded),
+        censored,
+        positive,
+    )

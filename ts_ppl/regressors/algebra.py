@@ -6,6 +6,8 @@ from math import comb
 
 import numpy as np
 
+from ts_ppl.arrays import squash
+
 
 @dataclass(frozen=True, eq=False)
 class Scaler:
@@ -34,7 +36,7 @@ class Scaler:
 
     def squashed(self, matrix: np.ndarray) -> np.ndarray:
         """Scaled, with logarithmic tails, in single precision."""
-        return 3 * np.arcsinh(np.clip(self(matrix) / 3, -1e30, 1e30).astype(np.float32))
+        return squash(np.clip(self(matrix), -1e30, 1e30).astype(np.float32))
 
 
 def with_intercept(*matrices: np.ndarray) -> np.ndarray:

@@ -25,12 +25,14 @@ def _looks_gaussian(rule: Rule, task: Task) -> bool:
     )
 
 
-def _log_error(rule: Rule, task: Task) -> float:
+def _is_clearly_better(rule: Rule, other: Rule, task: Task) -> bool:
+    """Are the held-out errors of ``rule`` smaller than those of ``other``, beyond chance?"""
     held = task.held_out
-    centre = np.clip(rule.predict(held.inputs).centre, task.low, task.high)
-    return float(
-        held.mean(np.log(np.abs(held.targets - centre) + 1e-4 * held.targets.std(0) + 1e-300)).mean()
-    )
+    guesses = rule.predict(held.inputs), other.predict(held.inputs)
+    unit = np.minimum(guesses[0].scale, guesses[1].scale)
+    own, others = (np.log(np.hypot(unit, held.targets - g.centre.clip(task.low, task.high))) for g in guesses)
+    gains = (others - own).mean(1)
+    return bool(held.mean(gains) > 2 * gains.std() / len(held) ** 0.5)
 
 
 def _is_precise(rule: Rule, task: Task) -> bool:
@@ -50,8 +52,4 @@ def fit_automatically(task: Task, larger: Callable[[], Task]) -> Rule:
             return with_decision(linear, task)
     task = larger()
     network = Network().fit(task)
-    return (
-        with_decision(linear, task)
-        if _log_error(linear, task) < _log_error(network, task) - 0.005
-        else network
-    )
+    return with_decision(linear, task) if _is_clearly_better(linear, network, task) else network

@@ -166,6 +166,6 @@ class QuantileMonomials(FeatureMap):
 def _require_positive(features: FeatureMap, divisors: np.ndarray, which: str) -> None:
     if count := (divisors <= 0).sum():
         raise ModelError(
-            f"{type(features).__name__} divides by the {which} quantile, which is zero or negative in {count:,} "
-            "simulations. It suits positive data; use the default features or ts.features.Polynomial."
+            f"{type(features).__name__} divides by the {which} quantile, which is zero or negative in "
+            f"{count:,} simulations. It suits positive data; use the default features or Polynomial."
         )

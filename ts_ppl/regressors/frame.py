@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ts_ppl.arrays import squash
 from ts_ppl.regressors.algebra import LeastSquares, Scaler, fit_log_scale, highest_degree, polynomials
 from ts_ppl.regressors.base import Guess
 from ts_ppl.regressors.links import Link
@@ -84,5 +85,5 @@ class Frame:
         position, basis = self.chart(guess)
         residuals = (self.scaler.squashed(core) - basis @ self.trend).astype(np.float32)
         spread = np.maximum(np.exp(np.minimum(basis @ self.log_spread, 3)), self.least_spread)
-        departures = 4 * np.arcsinh(residuals / (4 * spread))
-        return Local(position, basis, departures, 4 * np.arcsinh(departures @ self.rotation / 4))
+        departures = squash(residuals / spread, 4.0)
+        return Local(position, basis, departures, squash(departures @ self.rotation, 4.0))

@@ -28,8 +28,8 @@ class Minimax:
     def __post_init__(self) -> None:
         if not isinstance(self.loss, Squared | Quantile | Huber):
             raise ValueError(
-                "Minimax solves a convex program for each parameter, which a loss given as a function need not "
-                "allow. Use 'squared', 'absolute', ts.losses.Huber or ts.losses.Quantile, with weight= for "
+                "Minimax solves a convex program for each parameter, which a loss function need not allow. "
+                "Use 'squared', 'absolute', ts.losses.Huber or ts.losses.Quantile, with weight= for "
                 "any factor that depends on the true parameters."
             )
         if not 0 <= self.slack <= 1:
@@ -110,13 +110,14 @@ class Search:
     def outcomes(self, examples: Examples, groups: np.ndarray | None, final: bool = True) -> list[Outcome]:
         """Solve with a constraint for each group of examples; None groups neighbouring draws.
 
-        The examples must start with those of the last call. Unless ``final``, it stops at the least worst risk.
+        The examples must start with those of the last call. Only a ``final`` call uses the slack.
         """
         if len(new := examples.take(slice(len(self._known.point), None))):
             pairs = zip(self._known, self.rule.predict(new.inputs), strict=True)
             self._known = Guess(*map(np.concatenate, pairs))
         guess = self._known
         scale = guess.scale if self.reference is self.rule else self.reference.predict(examples.inputs).scale
+        scale = np.minimum(scale, np.ptp(self.examples.targets, axis=0)) + 1e-100
         return [
             self._solve(
                 examples, guess, own, _cells(examples.targets, own, j) if groups is None else groups, j, final

@@ -1,8 +1,8 @@
 """The convex program behind minimax rules, for one parameter: least worst risk, then least average risk.
 
 Written as squares of raw features the program defeats the solver. Here the features are whitened, risks are
-divided by their size at the start, and each constraint bounds a norm. A draw's data sets are compressed to one
-triangular factor, and only draws whose constraint is violated are handed to the solver.
+divided by their size at the start, and each constraint bounds a norm. A draw's data sets are compressed to
+one triangular factor, and only draws whose constraint is violated are handed to the solver.
 """
 
 import warnings
@@ -165,6 +165,9 @@ def solve(
         name: The parameter, for error messages.
         price: The share of the starting worst risk that it is worth to avoid doubling the average risk.
     """
+    if not worst.errors.any():  # a target that never varies: every prior is least favourable
+        zero = np.zeros(worst.design.shape[1])
+        return Solution(zero, np.eye(1, len(worst.members))[0], worst(zero), 0)
     program = _Program(worst, average, ridge, name)
     # Some price is always paid, so that directions which no constraint sees yet stay bounded.
     multipliers = program.minimise(max(price, 1e-6), program.ridges[0])

@@ -1,4 +1,4 @@
-"""The families of estimates that minimax searches. Each is linear in its coefficients, and moves only the point."""
+"""The families of estimates that minimax searches. Each is linear, and moves only the point."""
 
 from abc import abstractmethod
 from dataclasses import dataclass, replace
@@ -12,7 +12,7 @@ from ts_ppl.regressors.base import ERROR_LIMIT, Examples, Guess, Inputs, Step, T
 from ts_ppl.regressors.minimax_program import Risks
 from ts_ppl.regressors.pilot import Pilot
 
-_KNOTS, _MOST_COUPLED = 12, 12
+_KNOTS, _MOST_COUPLED, _TINY = 12, 12, 1e-100
 
 
 class Line(NamedTuple):
@@ -95,6 +95,7 @@ class Shift(Family):
 
     Attributes:
         knots, log_scales: For each parameter, quantiles of the estimates and of the log of their scales.
+        low, high: Generous limits on the Bayes estimate, which can run wild at a corner of the prior.
     """
 
     knots: tuple[np.ndarray, ...]
@@ -119,18 +120,26 @@ class Shift(Family):
             else:
                 levels = np.linspace(0.001, 0.999, int(np.clip(1 + 1 / spacing, 2, most)))
             knots.append(np.unique(np.quantile(column, levels)))
-        log_scales = np.quantile(np.log(guess.scale), [0.001, 0.999], axis=0)
-        return cls(tuple(knots), tuple(log_scales.T), task.low, task.high)
+        log_scales = np.quantile(np.log(guess.scale + _TINY), [0.001, 0.999], axis=0)
+        margin = np.ptp(targets, axis=0) / 4
+        low, high = (
+            np.maximum(task.low, targets.min(0) - margin),
+            np.minimum(task.high, targets.max(0) + margin),
+        )
+        return cls(tuple(knots), tuple(log_scales.T), low, high)
 
     @property
     def description(self) -> str:
         return "minimax shift"
 
+    def _scale(self, guess: Guess, column: int) -> np.ndarray:
+        return np.minimum(guess.scale[:, column], self.high[column] - self.low[column]) + _TINY
+
     def line(self, inputs: Inputs, guess: Guess, column: int) -> Line:
         def position(j: int) -> np.ndarray:
             return np.interp(guess.point[:, j], self.knots[j], np.linspace(0, 1, len(self.knots[j])))
 
-        last, scale = len(self.knots[column]) - 1, guess.scale[:, column]
+        last, scale = len(self.knots[column]) - 1, self._scale(guess, column)
         hats = np.maximum(1 - np.abs(position(column) * last - np.arange(last + 1)[:, None]), 0)
         rows = [hats]
         if len(self.knots) > 1:
@@ -143,7 +152,7 @@ class Shift(Family):
     def average(self, examples: Examples, guess: Guess, column: int, loss: Separable) -> Risks:
         # As in the Bayes steps, each loss counts relative to its typical size for that data set. A plain
         # average would give away all accuracy wherever the errors are small.
-        (start, design), scale = self.line(examples.inputs, guess, column), guess.scale[:, column]
+        (start, design), scale = self.line(examples.inputs, guess, column), self._scale(guess, column)
         errors = np.clip(start - examples.targets[:, column], -ERROR_LIMIT * scale, ERROR_LIMIT * scale)
         weights = examples.weights / examples.weights.sum() / typical_loss(loss, scale)
         # One made-up example for each coefficient keeps those that few data sets inform near zero.

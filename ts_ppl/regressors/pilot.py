@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from ts_ppl.arrays import squash
 from ts_ppl.regressors.algebra import LeastSquares, Scaler, fit_log_scale, with_intercept
 from ts_ppl.regressors.base import Examples, Guess, Inputs, Step, Task
-from ts_ppl.regressors.feature_maps import Encoded
+from ts_ppl.regressors.feature_maps import Encoded, FeatureMap
 from ts_ppl.regressors.links import Link, candidate_links
 
 _OWN_WEIGHTS = 6  # with more parameters than this, they share one set of weights, and so one factorisation
@@ -70,12 +71,12 @@ class Pilot(Step):
         return real
 
     def apply(self, inputs: Inputs, guess: None) -> Guess:
-        centre, slope = self.link.inverse(self.real(inputs))
-        scale = self.error_scale(inputs.core)
+        real, scale = self.real(inputs), self.error_scale(inputs.core)
+        centre = self.link.inverse(real)[0]
         if not self.link.is_identity:
-            held = self.link(np.clip(centre, self.low, self.high))
-            slope = np.where((centre > self.low) & (centre < self.high), slope, self.link.inverse(held)[1])
-        scale = np.minimum(np.maximum(scale * slope, np.abs(centre) * 1e-15 + 1e-150), self.high - self.low)
+            real = np.where(centre == (held := np.clip(centre, self.low, self.high)), real, self.link(held))
+            scale = (self.link.inverse(real + scale)[0] - self.link.inverse(real - scale)[0]) / 2
+        scale = np.minimum(np.maximum(scale, np.abs(centre) * 1e-15 + 1e-150), self.high - self.low)
         return Guess(centre, scale, centre)
 
 
@@ -102,13 +103,16 @@ class _Fitter:
         padded = np.pad(targets * root, ((0, len(ridge_rows)), (0, 0)))
         return np.linalg.lstsq(np.vstack([design * root, ridge_rows]), padded, rcond=1e-13)[0]
 
-    def fit(self, targets: np.ndarray, rounds: int) -> tuple[list[np.ndarray], ErrorScale, np.ndarray]:
-        """The coefficients of each group, the scale of the errors, and the errors' log-likelihood."""
+    def fit(self, targets: np.ndarray, tolerance: float) -> tuple[list[np.ndarray], ErrorScale, np.ndarray]:
+        """The coefficients of each group, the scale of the errors, and the errors' log-likelihood.
+
+        Reweighting goes on while that improves by ``tolerance``, which takes longer under very wide priors.
+        """
         coefficients = [
             np.zeros((d.shape[1], len(c))) for d, c in zip(self.designs, self.groups.values(), strict=True)
         ]
-        errors, weights = targets.copy(), None
-        for _ in range(rounds if self.weighted else 1):
+        errors, weights, score = targets.copy(), None, np.full(targets.shape[1], -np.inf)
+        for _ in range(12 if self.weighted else 1):
             for design, scaler, columns, own in zip(
                 self.designs, self.scalers, self.groups.values(), coefficients, strict=True
             ):
@@ -131,23 +135,50 @@ class _Fitter:
             squares = np.square(np.minimum(np.abs(errors) / scale, 1e50))
             # Student-t weights: the later steps remove the slight bias that this robustness brings.
             weights = 1 / (np.clip(relative, 1e-70, 1e70) ** 2 * (1 + squares / 30))
-        return coefficients, error_scale, -self.examples.mean(np.log(scale) + 4.5 * np.log1p(squares / 7))
+            earlier, score = score, -self.examples.mean(np.log(scale) + 15.5 * np.log1p(squares / 30))
+            if (score < earlier + tolerance).all():
+                break
+        return coefficients, error_scale, score
 
 
-def _best_link(task: Task, groups: dict[Any, np.ndarray], ridge: float | None) -> Link:
-    """For each parameter, the link under which a quick fit explains it best on its own scale."""
-    links = candidate_links(task.low, task.high)
-    if len(links) == 1:
-        return links[0]
+@dataclass(frozen=True, eq=False)
+class Squashed(FeatureMap):
+    """The default features with logarithmic tails. They fit less exactly, but extrapolate gently."""
+
+    scaler: Scaler
+
+    def __call__(self, inputs: Inputs) -> np.ndarray:
+        return squash(self.scaler(Encoded()(inputs)))
+
+
+def _choose(
+    task: Task, groups: dict[Any, np.ndarray], link: Link | None, ridge: float | None
+) -> tuple[dict[Any, np.ndarray], Link]:
+    """For each parameter, the link and the form of the default features under which a quick fit is best."""
     examples = task.limited(4000).training
-    fitter, scores = _Fitter(examples, groups, ridge, weighted=True), []
-    for link in links:
-        real = link(examples.targets)
-        scores.append(fitter.fit(real, rounds=2)[2] - examples.mean(np.log(link.inverse(real)[1])))
+    links = [link] if link else candidate_links(task.low, task.high)
+    forms = [groups]
+    if Encoded() in groups:
+        squashed = Squashed(Scaler.fit(Encoded()(examples.inputs)))
+        forms.append(
+            {squashed if features == Encoded() else features: own for features, own in groups.items()}
+        )
+    scores = np.zeros((len(forms), len(links), len(task.low)))
+    for i, form in enumerate(forms if scores[..., 0].size > 1 else []):
+        fitter = _Fitter(examples, form, ridge, weighted=True)
+        for j, candidate in enumerate(links):
+            real = candidate(examples.targets)
+            scores[i, j] = fitter.fit(real, 0.1)[2] - examples.mean(np.log(candidate.inverse(real)[1]))
     # Values on a bound, as of a discrete target, would give a log link a boundless likelihood.
-    on_bound = ((examples.targets == task.low) | (examples.targets == task.high)).mean(0) > 0.01
-    best = np.where(on_bound, 0, np.argmax(np.nan_to_num(scores, nan=-np.inf), axis=0))
-    return Link(*(np.choose(best, ends) for ends in ([k.low for k in links], [k.high for k in links])))
+    scores[:, 1:, ((examples.targets == task.low) | (examples.targets == task.high)).mean(0) > 0.01] = -np.inf
+    form, best = np.divmod(
+        np.nan_to_num(scores, nan=-np.inf).reshape(-1, len(task.low)).argmax(0), len(links)
+    )
+    if len(forms) > 1:
+        own = groups[Encoded()]
+        groups = groups | {Encoded(): own[form[own] == 0], squashed: own[form[own] == 1]}
+    ends = (np.choose(best, ends) for ends in ([k.low for k in links], [k.high for k in links]))
+    return {features: own for features, own in groups.items() if len(own)}, Link(*ends)
 
 
 def fit_pilot(
@@ -159,10 +190,11 @@ def fit_pilot(
 ) -> Pilot:
     """``groups`` maps feature functions to the parameter columns that use them."""
     groups = groups or {Encoded(): np.arange(len(task.low))}
-    link = link or _best_link(task, groups, ridge)
+    if weighted or link is None:
+        groups, link = _choose(task, groups, link, ridge)
     examples = task.limited(30_000).training if weighted else task.training
     fitter = _Fitter(examples, groups, ridge, weighted)
-    coefficients, error_scale, _ = fitter.fit(link(examples.targets), rounds=3)
+    coefficients, error_scale, _ = fitter.fit(link(examples.targets), 0.02)
     return Pilot(
         tuple(groups),
         tuple(groups.values()),

@@ -7,8 +7,8 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
+from ts_ppl.arrays import as_numbers
 from ts_ppl.errors import DataError, ModelError
-from ts_ppl.model.arguments import as_numbers
 from ts_ppl.summaries.block import Block, Data
 
 
@@ -144,11 +144,6 @@ def side_by_side(*parts: np.ndarray) -> np.ndarray:
 def log_spread(spread: np.ndarray, location: np.ndarray | float = 0.0) -> np.ndarray:
     """The log of a spread, floored at rounding error so that constant data stay finite."""
     return np.log(spread + np.abs(location) * 1e-16 + 1e-150)
-
-
-def squash(values: np.ndarray, knee: float = 3.0) -> np.ndarray:
-    """Nearly the identity up to ``knee``, and logarithmic beyond."""
-    return knee * np.arcsinh(values / knee)
 
 
 def fisher_z(correlation: np.ndarray) -> np.ndarray:

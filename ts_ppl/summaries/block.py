@@ -26,6 +26,7 @@ class Block:
         dispersion: The same for the log of the noise scale.
         precision: Known relative weights of the rows.
         normal: The noise is known to be Gaussian.
+        limits: Values ``(columns, rows or 1)`` at which the data are censored.
         clusters: The number of components, if the rows come from a mixture.
         view: Read the columns as they are, as one pool, or reduced along each row.
     """
@@ -42,6 +43,7 @@ class Block:
     precision: np.ndarray | None = None
     normal: bool = False
     clusters: int = 1
+    limits: tuple[np.ndarray, ...] = ()
     view: View = "columns"
 
     @property

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ts_ppl.arrays import squash
 from ts_ppl.summaries.autoregressive import autocorrelations, burg
-from ts_ppl.summaries.base import TableSummary, side_by_side, squash, standardise
+from ts_ppl.summaries.base import TableSummary, side_by_side, standardise
 from ts_ppl.summaries.block import Block
 
 

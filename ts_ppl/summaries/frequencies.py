@@ -12,6 +12,11 @@ from ts_ppl.summaries.block import Block
 _MOST_CATEGORIES, _MOST_COUNTS = 128, 16
 
 
+def equal(table: np.ndarray, value: float | np.ndarray) -> np.ndarray:
+    """Equality that survives the data's having been stored in single precision."""
+    return (table == value) | (table == np.float32(value))
+
+
 def atoms(table: np.ndarray) -> np.ndarray:
     """The values that recur across the data sets of ``(data sets, columns, rows)``, commonest first."""
     values, counts = np.unique(table[..., :2000], return_counts=True)
@@ -38,7 +43,7 @@ class Frequencies(TableSummary):
     def reduce(self, table: np.ndarray, block: Block) -> np.ndarray:
         counts = np.empty((*table.shape[:2], np.size(self.values)))
         for i, value in enumerate(np.asarray(self.values)):
-            counts[..., i] = np.count_nonzero(table == value, axis=-1)
+            counts[..., i] = np.count_nonzero(equal(table, value), axis=-1)
         return side_by_side(counts / table.shape[-1])
 
     def encode(self, summary: np.ndarray, block: Block) -> Encoding:

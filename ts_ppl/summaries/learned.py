@@ -7,11 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 from scipy.special import ndtri
 
+from ts_ppl.arrays import squash
 from ts_ppl.descent import Schedule, Weights, dense, descend, initial_weights, perceptron
 from ts_ppl.errors import ModelError
 from ts_ppl.limits import require_count
 from ts_ppl.seeds import generator
-from ts_ppl.summaries.base import Context, Encoding, TableSummary, log_spread, side_by_side, squash
+from ts_ppl.summaries.base import Context, Encoding, TableSummary, log_spread, side_by_side
 from ts_ppl.summaries.block import Block
 
 _WIDTH, _WINDOW = 32, 8

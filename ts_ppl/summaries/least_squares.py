@@ -5,8 +5,8 @@ from typing import Any, Self
 
 import numpy as np
 
+from ts_ppl.arrays import as_numbers, squash
 from ts_ppl.errors import DataError, ModelError
-from ts_ppl.model.arguments import as_numbers
 from ts_ppl.summaries.base import (
     Context,
     TableSummary,
@@ -14,10 +14,10 @@ from ts_ppl.summaries.base import (
     fisher_z,
     log_spread,
     side_by_side,
-    squash,
     standardise,
 )
 from ts_ppl.summaries.block import Block
+from ts_ppl.summaries.frequencies import equal
 
 _LEVELS = np.array([0.0, 0.02, 0.1, 0.25, 0.5, 0.75, 0.9, 0.98, 1.0])
 
@@ -89,10 +89,16 @@ class LeastSquares(TableSummary):
             )
             total = np.abs(own[..., :1])
             parts += [log_spread(total), own[..., 1:] / total]
-        if not block.normal:
-            parts += _robust(standard, sd, basis * root[:, None], fit=not block.domain.discrete)
         if block.dispersion is not None:
-            parts += [_times(f, block.dispersion / rows) for f in (standard**2, np.log(standard**2 + 0.02))]
+            parts += _heteroscedastic(
+                real, residuals / root, basis, np.column_stack([np.ones(rows), block.dispersion])
+            )
+        if not block.normal:
+            parts += _robust(
+                real * root, coefficients, basis * root[:, None], 0 if block.domain.discrete else 6
+            )
+        for limit in block.limits:
+            parts += [_times(equal(table, limit).astype(float), basis / rows)]
         return parts, [fisher_z(correlations(standard))[:, None]]
 
     def names(self, block: Block) -> list[str]:
@@ -113,16 +119,45 @@ def _weighted_fit(values: np.ndarray, weights: np.ndarray, basis: np.ndarray) ->
     return np.linalg.solve(gram, _times(weights * values, basis)[..., None])[..., 0]
 
 
-def _robust(standard: np.ndarray, sd: np.ndarray, basis: np.ndarray, fit: bool) -> list[np.ndarray]:
-    """How a fit that resists outliers differs from least squares, and the quantiles of its residuals."""
-    ranks = np.round(_LEVELS * (standard.shape[-1] - 1)).astype(int)
+def _heteroscedastic(
+    real: np.ndarray, residuals: np.ndarray, basis: np.ndarray, dispersion: np.ndarray
+) -> list[np.ndarray]:
+    """Coefficients of the log variance, by scoring, and of the mean, weighted by that variance."""
+    inverse = dispersion / len(dispersion)
+    squares = residuals**2
+    log_variance = _times(log_spread(squares + 1e-4 * np.median(squares, -1, keepdims=True)), inverse)
+    log_variance[..., 0] += 1.27  # minus the mean of the log of a squared standard normal
+    fit = []
+    for _ in range(4):
+        precision = np.exp(-_times(log_variance, dispersion.T))
+        if basis.shape[1] <= 24:
+            fit = [_weighted_fit(real, precision, basis)]
+            squares = np.square(real - _times(fit[0], basis.T))
+        log_variance += _times(np.minimum(squares * precision, 12) - 1, inverse)
+    return [log_variance, *fit]
+
+
+def _robust(values: np.ndarray, coefficients: np.ndarray, basis: np.ndarray, steps: int) -> list[np.ndarray]:
+    """A fit that resists outliers, and the spread and the quantiles of its residuals."""
+    ranks = np.round(_LEVELS * (values.shape[-1] - 1)).astype(int)
     inverse = np.linalg.pinv(basis).T
-    shift = np.zeros((*standard.shape[:2], basis.shape[1]))
-    residuals = standard
-    for step in range(5 if fit else 1):
+
+    def examine(coefficients: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        residuals = values - _times(coefficients, basis.T)
         quantiles = np.sort(residuals, axis=-1)[..., ranks]
-        spread = quantiles[..., 5:6] - quantiles[..., 3:4] + 1e-9
-        if fit and step < 4:
-            shift += 1.4 * _times(residuals / (1 + 0.5 * (residuals / spread) ** 2), inverse)
-            residuals = standard - _times(shift, basis.T)
-    return [*([shift * sd] if fit else []), np.log(spread), squash(quantiles / spread)]
+        size = np.abs(quantiles[..., 3:4]) + np.abs(quantiles[..., 5:6])
+        return residuals, quantiles, np.exp(log_spread(size + 1e-9 * np.ptp(quantiles, -1, keepdims=True)))
+
+    if steps:
+        # Wild values ruin least squares as a start; a strong signal ruins the clipped values as one.
+        ends = np.sort(values, axis=-1)[..., ranks[[2, -3]]]
+        clipped = _times(values.clip(ends[..., :1], ends[..., 1:]), inverse)
+        coefficients = np.where(examine(clipped)[2] < examine(coefficients)[2], clipped, coefficients)
+    residuals, quantiles, spread = examine(coefficients)
+    for step in range(steps):
+        coefficients = coefficients + 1.7 * _times(residuals / (1 + np.square(residuals / spread)), inverse)
+        if step % 2:
+            residuals, quantiles, spread = examine(coefficients)
+        else:
+            residuals = values - _times(coefficients, basis.T)
+    return [*([coefficients] if steps else []), np.log(spread), squash(quantiles / spread)]

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ts_ppl.arrays import squash
 from ts_ppl.limits import require_count
 from ts_ppl.summaries.base import (
     Encoding,
@@ -12,7 +13,6 @@ from ts_ppl.summaries.base import (
     fisher_z,
     log_spread,
     side_by_side,
-    squash,
     standardise,
 )
 from ts_ppl.summaries.block import Block

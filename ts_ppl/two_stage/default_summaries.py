@@ -19,6 +19,7 @@ from ts_ppl.summaries import (
 from ts_ppl.summaries.autoregressive import memory
 from ts_ppl.summaries.base import Context, Part, TableSummary, standardise
 from ts_ppl.summaries.block import Block
+from ts_ppl.summaries.censored import CensoredQuantiles
 from ts_ppl.summaries.dynamics import CrossLags, Dynamics, Ends, is_linear_gaussian
 from ts_ppl.summaries.frequencies import atoms
 from ts_ppl.summaries.mixture import MixtureQuantiles
@@ -55,6 +56,10 @@ def _for_exchangeable(block: Block, context: Context, is_smooth: Callable[[Block
         return [(Moments(2, real=not block.domain.discrete), block), *_across_columns(block)]
     table = block.read(context.sample())
     tied = atoms(table)
+    if 0 < len(tied) <= 3 and block.width == 1 and not block.domain.discrete:
+        others = table[~np.isin(table, tied) & np.isfinite(table)]
+        if len(np.unique(others)) > len(others) / 2:
+            return [(CensoredQuantiles(tied, float(np.median(others))), block)]
     chosen: Choice = [(Frequencies(), block)] if len(tied) else []
     if block.domain.discrete:
         few_values = (block.domain.high - block.domain.low <= 16).all()

@@ -8,15 +8,18 @@ import jax
 import numpy as np
 
 from ts_ppl.errors import DataError, ModelError, ReliabilityWarning
-from ts_ppl.labels import flatten, unflatten
+from ts_ppl.labels import Shapes, flatten, unflatten
 from ts_ppl.limits import require_memory
+from ts_ppl.losses import Loss
 from ts_ppl.progress import progress
-from ts_ppl.regressors.base import Examples, Inputs
+from ts_ppl.regressors.algebra import Scaler
+from ts_ppl.regressors.base import Examples, Inputs, Task
 from ts_ppl.two_stage.first_stage import FirstStage
 from ts_ppl.two_stage.sources import Source
 
 Weight = Callable[[Mapping[str, Any]], Any]
 _WARN_DROPPED, _MOST_DROPPED = 0.005, 0.1
+_VALUE_BUDGET = 1.2e8
 
 
 class Collector:
@@ -30,6 +33,13 @@ class Collector:
         self.count = self.dropped = 0
         self.names: list[str] = []
         self._arrays: list[np.ndarray] = []
+
+    @property
+    def affordable(self) -> int:
+        """How many data sets can be simulated in several seconds, judged by their size and not by the clock."""
+        sizes = {site: len(ranks) for site, (_, ranks) in self.ranks.items()}
+        cost = sum(self.source.cost(site, sizes.get(site)) for site in self.source.data_shapes)
+        return int(max(_VALUE_BUDGET / cost, 4000 if cost < 1e6 else 1000))
 
     def examples(self, count: int) -> Examples:
         """The usable ones among the first ``count`` pairs. Repeats of one draw are kept or dropped together."""
@@ -106,3 +116,30 @@ class Collector:
             )
         kept = Examples(examples.inputs, examples.targets, weights / weights[weights > 0].mean())
         return kept.take(weights > 0)
+
+
+def make_task(
+    examples: Examples,
+    shapes: Shapes,
+    low: np.ndarray,
+    high: np.ndarray,
+    loss: Loss,
+    seed: int,
+    repeats: int = 1,
+) -> Task:
+    """Hold out a share of the examples: a fifth of a few, and 8,192 of many."""
+    if len(examples) < 25:
+        raise ModelError(
+            f"Only {len(examples)} simulations are usable. Raise num_simulations, or widen weight=."
+        )
+    if not len(Scaler.fit(examples.inputs.core).columns):
+        raise ModelError(
+            "The summary is the same for every simulation, so it teaches nothing. Choose another."
+        )
+    count = len(examples)
+    held = (
+        max(int(min(count / 5, max(count / 10, 1000), 8192) if count < 40_000 else 8192) // repeats, 1)
+        * repeats
+    )
+    training, held_out = examples.take(slice(held, None)), examples.take(slice(held))
+    return Task(training, held_out, shapes, low, high, loss, seed, repeats)

@@ -76,12 +76,7 @@ def model_blocks(problem: Problem, targets: Sequence[str], draws: Callable[[], D
     domains = {name: problem.domain(name) for name in shapes}
     blocks = []
     for block in _groups(shapes, masks):
-        normal = all(problem.sites[name].family in _NORMAL for name in block.sites)
-        block = replace(
-            _with_domain(block, domains, shapes),
-            normal=normal,
-            clusters=law_facts(problem, block.sites[0])[0],
-        )
+        block = _described(problem, _with_domain(block, domains, shapes))
         first = problem.sites[block.sites[0]]
         # A table of scalar draws with its own law in each cell, or with holes, is one long column.
         cells = len(block.sites) == 1 and len(first.shape) > 1 and first.sampled and not first.event_dim
@@ -89,12 +84,29 @@ def model_blocks(problem: Problem, targets: Sequence[str], draws: Callable[[], D
             block = _examined(problem, block, targets, draws())
         if cells and (block.kind == "design" or (block.kind == "plain" and block.keep is not None)):
             keep = masks[first.name].ravel() if first.name in masks else None
-            block = Block(
-                block.sites, first.size if keep is None else int(keep.sum()), keep=keep, normal=normal
+            block = Block(block.sites, first.size if keep is None else int(keep.sum()), keep=keep)
+            block = _examined(
+                problem,
+                _described(problem, _with_domain(block, domains, shapes)),
+                targets,
+                draws(),
+                first.shape,
             )
-            block = _examined(problem, _with_domain(block, domains, shapes), targets, draws(), first.shape)
         blocks.append(block)
     return blocks
+
+
+def _described(problem: Problem, block: Block) -> Block:
+    """``block`` with what its distribution tells. A censoring limit holds mass, so it cannot serve as a bound."""
+    facts, domain, limits = law_facts(problem, block.sites[0]), block.domain, []
+    if facts.censored[0] and not domain.discrete:
+        limits.append(domain.low)
+        domain = replace(domain, low=np.array(0.0 if facts.positive else -np.inf))
+    if facts.censored[1] and not domain.discrete:
+        limits.append(domain.high)
+        domain = replace(domain, high=np.array(np.inf))
+    normal = all(problem.sites[name].family in _NORMAL for name in block.sites)
+    return replace(block, domain=domain, limits=tuple(limits), normal=normal, clusters=facts.clusters)
 
 
 def data_masks(problem: Problem) -> dict[str, np.ndarray]:

@@ -77,7 +77,8 @@ class _Design(ModelSource):
         rows = np.flatnonzero(np.isfinite(values).all(1))
         rows = rows[_inside(values[rows], low, high, tail)]
         # Ranks alone would crowd the tails together, and values alone the small end of a wide scale.
-        positions = ranks(values[rows]) + values[rows] / (np.ptp(values[rows], axis=0) + 1e-300)
+        above = values[rows] - values[rows].min(0)
+        positions = ranks(above) + above / (above.max(0) + 1e-300)
         chosen = rows[_spread_out(np.asfortranarray(positions), count)]
         self.targets = values[chosen, : len(task.low)]
         self._latents = {name: pool[name][chosen] for name in sampler.shared}
@@ -109,8 +110,8 @@ class _Design(ModelSource):
         return len(self._draws)
 
     def contenders(self, outcomes: list[Outcome]) -> np.ndarray:
-        """Each draw's share of the next simulations: most for those that are the worst for some parameter, and
-        some for those that within noise may be."""
+        """Each draw's share of the next simulations: most for those that are the worst for some parameter,
+        and some for those that within noise may be."""
         shares = np.zeros(len(self.targets))
         for outcome in outcomes:
             score = outcome.risks * (1 + outcome.noise) / (outcome.risks.max() + 1e-300)
@@ -131,8 +132,8 @@ def _recorded_groups(examples: Examples, repeats: int | None) -> np.ndarray | No
     groups = draw_numbers(examples.targets)
     if np.bincount(groups).min() < repeats:
         raise DataError(
-            f"repeats={repeats} says that each {repeats} consecutive pairs share their parameters, but they do "
-            "not. Order the pairs so, or leave repeats out and neighbouring draws will be pooled."
+            f"repeats={repeats} says that each {repeats} consecutive pairs share their parameters, but "
+            "they do not. Order the pairs so, or leave repeats out to pool neighbouring draws."
         )
     return groups
 

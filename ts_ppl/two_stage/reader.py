@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from ts_ppl.arrays import as_numbers
 from ts_ppl.domain import Domain
 from ts_ppl.errors import DataError
-from ts_ppl.model.arguments import as_numbers
 from ts_ppl.model.batch import Batch, aligned, split
 from ts_ppl.model.data_arguments import design_arguments, plain_argument
 from ts_ppl.model.problem import Problem

@@ -12,17 +12,13 @@ from scipy.cluster.vq import kmeans2
 
 from ts_ppl.errors import ModelError
 from ts_ppl.model.obstacles import require_likelihood
+from ts_ppl.model.prior import to_free
 from ts_ppl.model.problem import Problem
 from ts_ppl.model.program import Program
 from ts_ppl.model.roles import local_sites
 from ts_ppl.seeds import entropy
 from ts_ppl.simulation.sampler import Sampler
 from ts_ppl.summaries.block import Data
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _unconstrain(program: Program, inputs: Any, points: Any) -> Any:
-    return jax.vmap(lambda point: program.unconstrain(inputs, point))(points)
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -51,8 +47,7 @@ def _anchors(problem: Problem, seed: int, anchors: Any) -> np.ndarray:
                         f"Each anchor needs site {name!r}, with shape {problem.sites[name].shape}."
                     )
         points = {name: np.array([anchor[name] for anchor in anchors], float) for name in names}
-    with jax.enable_x64(True):
-        free = np.asarray(_unconstrain(problem.program, problem.inputs, points))
+    free = to_free(problem, names, points)
     if not isinstance(anchors, Integral):
         if not np.isfinite(free).all():
             raise ModelError("An anchor of Score lies on or outside its prior's support. Move it inside.")

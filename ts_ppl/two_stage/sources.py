@@ -3,8 +3,9 @@
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
+from copy import copy
 from dataclasses import replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import numpyro.distributions as dist
@@ -51,6 +52,11 @@ def training_targets(problem: Problem) -> tuple[str, ...]:
     return tuple(name for name in usable if name not in local) or tuple(usable)
 
 
+def _joined(chunks: Iterator[Chunk]) -> Chunk:
+    parts = list(chunks)
+    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+
 class Source(ABC):
     """Numbered pairs of parameters and data."""
 
@@ -83,8 +89,7 @@ class Source(ABC):
         return sum(int(np.prod(shape)) for shape in self.data_shapes.values())
 
     def first(self, count: int) -> Chunk:
-        parts = list(self.chunks(0, min(count, self.available or count), {}))
-        return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+        return _joined(self.chunks(0, min(count, self.available or count), {}))
 
     @functools.cached_property
     def sample(self) -> Data:
@@ -139,6 +144,17 @@ class ModelSource(Source):
         sampler = replace(self._sampler, ranks=ranks)
         return sampler.chunks(start, stop, sampler.chunk_size(2**30))
 
+    def prior_draws(self, names: tuple[str, ...], count: int) -> Chunk:
+        return _joined(replace(self._sampler, names=names).chunks(0, count))
+
+    def near(self, given: Mapping[str, np.ndarray], shapes: dict[str, tuple[int, ...]], stream: int) -> Self:
+        """A source of the sites in ``shapes`` whose draws have the ``given`` latent values, one each."""
+        source = copy(self)
+        source.shapes = shapes
+        names = tuple(dict.fromkeys([*shapes, *self.data_shapes]))
+        source._sampler = replace(self._sampler, names=names, given=given, entropy=stream)
+        return source
+
     def cost(self, site: str, statistics: int | None) -> int:
         return super().cost(site, None) if statistics is None else 2 * statistics * (self._costs[site] or 1)
 
@@ -154,7 +170,7 @@ class ModelSource(Source):
         return (
             len(block.sites) == 1
             and self._costs[site.name] is not None
-            and not law_facts(self.problem, site.name)[1]
+            and not law_facts(self.problem, site.name).has_atoms
         )
 
 

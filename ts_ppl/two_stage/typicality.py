@@ -38,7 +38,7 @@ class Typicality:
         # The k-th largest of n is passed with probability k / (n + 1); too few examples call for a margin.
         rank = false_alarm / 4 * (len(held) + 1)
         thresholds = largest[:, -max(int(rank), 1)] * (1 + 0.3 * np.log(1 / min(rank, 1)))
-        return replace(draft, thresholds=np.maximum(thresholds, [1.0, 3.0, 0.1, 3.0]))
+        return replace(draft, thresholds=np.maximum(thresholds, [1.0, 3.0, 0.3, 3.0]))
 
     def _statistics(self, inputs: Inputs, first: Guess, guess: Guess) -> list[np.ndarray]:
         local = self.frame(inputs.core, guess)

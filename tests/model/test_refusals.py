@@ -1,0 +1,123 @@
+"""Models whose simulations would not follow their density are refused; their look-alikes are not."""
+
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pandas as pd
+import pytest
+from numpyro import handlers
+from numpyro.contrib.control_flow import scan
+
+import ts_ppl as ts
+from ts_ppl.model.obstacles import likelihood_obstacle, require_simulation
+
+Y = np.random.default_rng(0).gamma(3, 1, 20)
+
+
+def m():
+    return numpyro.sample("m", dist.Normal(0, 1))
+
+
+def observe(mean, y):
+    return numpyro.sample("y", dist.Normal(mean, 1), obs=y)
+
+
+def stale_scan(y):
+    phi = m()
+    scan(lambda previous, observed: (observed, observe(phi * previous, observed)), 0.0, y)
+
+
+def stale_loop(y):
+    phi = m()
+    for t in range(1, len(y)):
+        numpyro.sample(f"y{t}", dist.Normal(phi * y[t - 1], 1), obs=y[t])
+
+
+def subsampled(y):
+    mean = m()
+    with numpyro.plate("rows", len(y), subsample_size=5):
+        observe(mean, numpyro.subsample(jnp.asarray(y), 0))
+
+
+class Stub(dist.Normal):
+    def sample(self, key, sample_shape=()):
+        return jnp.zeros(sample_shape + self.batch_shape)
+
+
+REFUSED = {
+    "lagged argument": (lambda y: observe(m() * y[:-1], y[1:]), "site 'y' reads argument y.*scan"),
+    "lagged closure": (lambda y: observe(m() * Y[:-1], Y[1:]), "site 'y' reads the supplied data"),
+    "stale scan": (stale_scan, "site 'y' reads argument y"),
+    "stale loop": (stale_loop, "reads argument y"),
+    "prior from data": (
+        lambda y: observe(numpyro.sample("m", dist.Normal(np.median(y), 1)), y),
+        "prior.*'m'",
+    ),
+    "factor": (lambda y: numpyro.factor("f", -observe(m(), y).sum()), "'f' is a numpyro.factor"),
+    "residual": (lambda y: observe(0, y - m()), "'y' observes a function of latent"),
+    "scale": (lambda y: handlers.scale(observe, 2.0)(m(), y), "'y' is under handlers.scale"),
+    "subsample": (subsampled, "'y' is in a subsampled plate"),
+    "flat": (
+        lambda y: observe(numpyro.sample("m", dist.ImproperUniform(dist.constraints.real, (), ())), y),
+        "'m'.*improper",
+    ),
+    "masked prior": (lambda y: observe(numpyro.sample("m", dist.Normal().mask(False)), y), "'m'.*improper"),
+    "censored": (
+        lambda y: numpyro.sample(
+            "y", dist.RightCensoredDistribution(dist.Normal(m(), 1), np.arange(20) > 9), obs=y
+        ),
+        "'y'.*ts.distributions.Censored",
+    ),
+    "stub": (lambda y: numpyro.sample("y", Stub(m(), 1.0), obs=y), "'y'.*does not draw random"),
+}
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_training_is_refused_and_the_likelihood_is_not(name):
+    model, message = REFUSED[name]
+    problem = ts.simulator(model).bind(Y)
+    with pytest.raises(ts.ModelError, match="(?s)" + message):
+        ts.train(problem)
+    assert likelihood_obstacle(problem, gradient=True) is None
+
+
+def started_scan(y):
+    phi = m()
+    scan(lambda previous, observed: (observe(phi * previous, observed),) * 2, y[0], y[1:])
+
+
+ACCEPTED = {
+    "initial condition": (started_scan, [Y]),
+    "columns of a matrix": (lambda a: observe(m() * a[:, 0], a[:, 1]), [np.c_[Y[::-1] * 2, Y]]),
+    "columns of a table": (
+        lambda t: observe(m() * t["x"], t["y"]),
+        [pd.DataFrame({"x": Y[::-1] * 2, "y": Y})],
+    ),
+    "offset on both sides": (lambda x, y: observe(m() * x, y - x), [Y[::-1] * 2, Y]),
+    "derived from data": (
+        lambda y: numpyro.deterministic("gap", observe(a := m(), y).mean() - y.max() - a),
+        [Y],
+    ),
+}
+
+
+@pytest.mark.parametrize("name", ACCEPTED)
+def test_sound_models_are_not_refused(name):
+    model, arguments = ACCEPTED[name]
+    assert require_simulation(ts.simulator(model).bind(*arguments)) is None
+
+
+def test_what_the_likelihood_lacks_is_named():
+    class Sampled(dist.Distribution):
+        support = dist.constraints.real
+
+    noise = ts.simulator(
+        lambda: numpyro.deterministic("y", m() + numpyro.sample("e", dist.Normal())), data=["y"]
+    )
+    assert "'y' is deterministic" in likelihood_obstacle(noise.bind())
+    assert "no observed data" in likelihood_obstacle(
+        ts.simulator(lambda: observe(m(), None), data=["y"]).bind()
+    )
+    opaque = ts.simulator(lambda y: (m(), numpyro.sample("y", Sampled(), obs=y)))
+    assert "'y' has no log_prob" in likelihood_obstacle(opaque.bind(Y))

@@ -1,0 +1,28 @@
+"""Conversions of arrays: from whatever the user holds, and onto a scale with gentle tails."""
+
+from typing import Any
+
+import jax
+import numpy as np
+import pandas as pd
+
+
+def as_numbers(value: Any) -> np.ndarray | None:
+    """``value`` as a bool, int64 or float64 array with NaN for missing entries; None if it is not numeric."""
+    if isinstance(value, np.ma.MaskedArray):
+        value = value.astype(float).filled(np.nan)
+    if isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+        return None
+    try:
+        array = np.asarray(value)
+        if array.dtype == object and array.ndim and not any(isinstance(v, str | bytes) for v in array.flat):
+            array = np.where(pd.isna(array), np.nan, array).astype(float)
+    except (TypeError, ValueError):
+        return None
+    dtype = {"b": bool, "i": np.int64, "u": np.int64, "f": np.float64}.get(array.dtype.kind)
+    return None if dtype is None else array.astype(dtype, copy=False)
+
+
+def squash(values: np.ndarray, knee: float = 3.0) -> np.ndarray:
+    """Nearly the identity up to ``knee``, and logarithmic beyond."""
+    return knee * np.arcsinh(values / knee)

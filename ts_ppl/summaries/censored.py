@@ -1,0 +1,51 @@
+"""The first stage for continuous i.i.d. data with point masses, as from censoring or zero inflation."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from ts_ppl.summaries.base import Encoding, TableSummary, side_by_side
+from ts_ppl.summaries.block import Block
+from ts_ppl.summaries.frequencies import Frequencies, equal
+from ts_ppl.summaries.quantiles import Quantiles
+
+_LEVELS = (1 - np.cos(np.linspace(0, np.pi, 25))) / 2
+
+
+@dataclass(frozen=True, eq=False)
+class CensoredQuantiles(TableSummary):
+    """The share of one column at each of ``atoms``, then quantiles of the other values.
+
+    Quantiles of the whole column would tie at the atoms, and stop being smooth in the parameters.
+    """
+
+    atoms: np.ndarray = field(default_factory=lambda: np.zeros(0))
+    filler: float = 1.0  # stands for the other values where there are none
+
+    def reduce(self, table: np.ndarray, block: Block) -> np.ndarray:
+        at_atom = np.stack([equal(table, atom) for atom in self.atoms])
+        rest = np.sort(np.where(at_atom.any(0), np.inf, table), axis=-1)
+        counts = np.count_nonzero(at_atom, axis=-1)
+        last = np.maximum(table.shape[-1] - counts.sum(0) - 1, 0)[..., None]
+        quantiles = np.take_along_axis(rest, np.round(_LEVELS * last).astype(int), axis=-1)
+        quantiles = np.where(at_atom.any(0).all(-1, keepdims=True), self.filler, quantiles)
+        # NaN sorts past the atoms, so it has to be carried over.
+        return side_by_side(
+            np.moveaxis(counts, 0, -1) / table.shape[-1], quantiles + 0 * rest[..., -1:].clip(0, 0)
+        )
+
+    def encode(self, summary: np.ndarray, block: Block) -> Encoding:
+        shares, quantiles = np.split(summary, [len(self.atoms)], axis=1)
+        counted, rest = (
+            Frequencies(self.atoms).encode(shares, block),
+            Quantiles(_LEVELS).encode(quantiles, block),
+        )
+        # With fewer than two other values there is no spread, and its floor would be a wild outlier.
+        few = (1 - shares.sum(1)) * block.rows < 1.5
+        rest.core[few, 1] = 0.0
+        spread = rest.extra[:, :1]
+        extra = [counted.extra, rest.extra, spread * counted.core, spread * counted.extra]
+        return Encoding(np.concatenate([counted.core, rest.core], axis=1), np.concatenate(extra, axis=1))
+
+    def names(self, block: Block) -> list[str]:
+        return Frequencies(self.atoms).names(block) + Quantiles(_LEVELS).names(block)

@@ -1,0 +1,159 @@
+"""Rounds of simulation near one data set.
+
+Each round draws from the prior times a Gaussian window that is several posterior standard deviations wide.
+The posterior is all but unchanged by such a window, but the regression has only a small region to learn.
+"""
+
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+from scipy.special import softmax
+
+from ts_ppl.errors import ModelError
+from ts_ppl.estimate import Estimate
+from ts_ppl.labels import flatten, unflatten
+from ts_ppl.limits import require_count
+from ts_ppl.losses import Squared
+from ts_ppl.model.prior import from_free, to_free
+from ts_ppl.model.problem import Problem
+from ts_ppl.model.roles import local_sites
+from ts_ppl.regressors.automatic import fit_automatically
+from ts_ppl.regressors.base import Examples, Inputs, Task
+from ts_ppl.regressors.linear import Linear
+from ts_ppl.seeds import Seed, entropy, generator
+from ts_ppl.threads import single_blas
+from ts_ppl.two_stage.examples import Collector, make_task
+from ts_ppl.two_stage.sources import ModelSource
+
+if TYPE_CHECKING:
+    from ts_ppl.two_stage.estimator import Estimator
+
+_WIDTH, _MOST_ROUNDS, _POOL = 6.0, 8, 4
+
+
+@dataclass(frozen=True, eq=False)
+class _Window:
+    """A Gaussian in unconstrained space."""
+
+    centre: np.ndarray
+    factor: np.ndarray
+
+    @classmethod
+    def around(cls, centre: np.ndarray, errors: np.ndarray) -> "_Window":
+        covariance = errors.T @ errors / len(errors)
+        return cls(
+            centre, _WIDTH * np.linalg.cholesky(covariance + np.diag(1e-6 * np.diag(covariance) + 1e-300))
+        )
+
+    def standardise(self, points: np.ndarray) -> np.ndarray:
+        return (points - self.centre) @ np.linalg.inv(self.factor).T
+
+    def log_density(self, points: np.ndarray) -> np.ndarray:
+        constant = np.log(np.diag(self.factor) * (2 * np.pi) ** 0.5).sum()
+        return -0.5 * np.square(self.standardise(points)).sum(1) - constant
+
+    def has_settled_in(self, earlier: "_Window") -> bool:
+        """Is this window near the middle of the earlier one, and not much narrower in any direction?"""
+        narrowest = np.linalg.svd(np.linalg.solve(earlier.factor, self.factor), compute_uv=False).min()
+        return bool(narrowest > 0.6 and np.abs(earlier.standardise(self.centre)).max() < 1)
+
+
+def _steerable(problem: Problem, targets: list[str]) -> tuple[str, ...]:
+    """The continuous latent sites that all rows share, and whose priors depend on no others."""
+    local = {site.name for site in local_sites(problem.program)} - set(targets)
+    names: list[str] = []
+    for site in problem.program.latents:
+        if site.free_shape is not None and site.name not in local and site.parents <= set(names):
+            names.append(site.name)
+    if not names:
+        raise ModelError(
+            f"refine needs a continuous latent site to steer, and {targets} has none. Use estimate."
+        )
+    return tuple(names)
+
+
+def _first_window(
+    estimator: "Estimator", start: Estimate, problem: Problem, names: tuple[str, ...], count: int
+) -> _Window | None:
+    """Around the amortised estimate, if that covers the sites to steer."""
+    if not start.point.keys() >= set(names):
+        return None
+    support = estimator.support
+    point, sd = flatten(start.point, support.shapes), flatten(start.sd, support.shapes)
+    scattered = point + sd * generator(0).normal(size=(count, len(point)))
+    # Folding at the bounds keeps the draws off them, where unconstrained coordinates are infinite.
+    folded = 2 * support.clip(scattered) - scattered
+    free = to_free(problem, names, support.project(folded, np.broadcast_to(sd, folded.shape)))
+    free = free[np.isfinite(free).all(1) & (support.clip(folded) == folded).all(1)]
+    return _Window.around(free.mean(0), free - free.mean(0)) if len(free) > count / 10 else None
+
+
+def _draw(
+    problem: Problem, names: tuple[str, ...], window: _Window, prior: np.ndarray, rng: np.random.Generator
+) -> dict[str, np.ndarray]:
+    """Draws from the prior times the window, resampled from draws of each: either may be the narrower."""
+    count = len(prior)
+    pool = np.vstack(
+        [prior, window.centre + rng.normal(size=(_POOL * count, prior.shape[1])) @ window.factor.T]
+    )
+    values, log_prior = from_free(problem, names, pool)
+    log_window = window.log_density(pool)
+    log_weights = np.nan_to_num(
+        log_prior + log_window - np.logaddexp(log_prior, log_window + np.log(_POOL)), nan=-np.inf
+    )
+    rows = rng.permutation(
+        np.cumsum(softmax(log_weights)).searchsorted((np.arange(count) + rng.random()) / count)
+    )
+    return {name: array[np.minimum(rows, len(pool) - 1)] for name, array in values.items()}
+
+
+def _next_window(task: Task, observed: Inputs) -> _Window:
+    rule = Linear().fit(task)
+    guess, errors = rule.predict(observed), task.held_out.errors(rule.predict(task.held_out.inputs))
+    return _Window.around(guess.centre[0], errors * guess.scale)
+
+
+def refine(estimator: "Estimator", problem: Problem, seed: Seed, num_simulations: int | None) -> Estimate:
+    if not isinstance(problem, Problem):
+        raise TypeError(
+            f"refine simulates the model, so it takes model.bind(...), not {type(problem).__name__}."
+        )
+    start, support, first_stage = estimator.quietly(problem), estimator.support, estimator.first_stage
+    source = ModelSource(problem, entropy(seed))
+    if missing := support.shapes.keys() - problem.sites.keys():
+        raise ModelError(
+            f"The estimator's parameter {min(missing)!r} is no site of this model. Use the model that made it."
+        )
+    names = _steerable(problem, list(support.shapes))
+    shapes = support.shapes | {name: problem.sites[name].shape for name in names}
+    count = num_simulations or min(12_288, Collector(source, first_stage).affordable // 4)
+    require_count("num_simulations", count, 200)
+    observed = first_stage.encode(
+        first_stage.summarise({s: v[None] for s, v in estimator.reader.one(problem).items()})
+    )
+    prior = to_free(problem, names, source.prior_draws(names, count))
+    window, rng = _first_window(estimator, start, problem, names, count), generator(seed, 7)
+    with single_blas():
+        for round_ in range(_MOST_ROUNDS):
+            given = {} if window is None else _draw(problem, names, window, prior, rng)
+            collector = Collector(source.near(given, shapes, entropy(seed, 8, round_)), first_stage)
+            examples = collector.examples(count)
+            padded = np.resize(examples.targets, (count, examples.targets.shape[1]))  # one compiled shape
+            free = to_free(problem, names, unflatten(padded, shapes))[: len(examples)]
+            steering = Examples(examples.inputs, free, examples.weights).take(np.isfinite(free).all(1))
+            unbounded = np.full(free.shape[1], np.inf)
+            task = make_task(
+                steering, {"free": (free.shape[1],)}, -unbounded, unbounded, Squared(), source.seed
+            )
+            earlier, window = window, _next_window(task, observed)
+            if earlier is not None and window.has_settled_in(earlier):
+                break
+        examples = replace(examples, targets=examples.targets[:, : len(support.low)])
+        task = make_task(examples, support.shapes, support.low, support.high, estimator.loss, source.seed)
+        rule = fit_automatically(task, lambda: task)
+        false_alarm = estimator.typicality.false_alarm
+        local = estimator.calibrated(
+            estimator.reader, first_stage, collector.names, rule, task, support, false_alarm
+        )
+    return replace(local.estimate(problem), method="Refined Two-Stage")
