@@ -75,10 +75,18 @@ def fit_log_scale(design: np.ndarray, solver: LeastSquares, errors: np.ndarray, 
     floor = np.where(size > 0, size, np.inf).min(0, initial=1.0)
     log_size = np.log(np.maximum(size, floor))
     coefficients = solver.solve(log_size + 0.635)  # E log |Z| = -0.635
+    fitted = design @ coefficients.astype(design.dtype)
+
+    def ratios(fitted: np.ndarray, most: float) -> np.ndarray:
+        return np.exp(np.minimum(log_size - fitted, np.log(most)))
+
     for _ in range(steps):
-        ratio = np.exp(np.minimum(log_size - design @ coefficients.astype(design.dtype), np.log(6.0)))
-        coefficients += solver.solve(ratio / 0.798 - 1)  # E |Z| = 0.798
-    ratio = np.exp(np.minimum(log_size - design @ coefficients.astype(design.dtype), np.log(8.0)))
+        step = solver.solve(ratios(fitted, 6) / 0.798 - 1)  # E |Z| = 0.798
+        # A step is cut short where heavy tails would make it overshoot.
+        change = design @ step.astype(design.dtype)
+        share = np.minimum(1, 0.3 / (np.sqrt(np.square(change).mean(0)) + 1e-30))
+        coefficients, fitted = coefficients + share * step, fitted + share * change
+    ratio = ratios(fitted, 8)
     coefficients[0] += np.log((ratio**2).mean(0)) / 2
     return coefficients
 

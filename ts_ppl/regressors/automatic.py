@@ -6,8 +6,8 @@ import numpy as np
 
 from ts_ppl.regressors.base import Rule, Task
 from ts_ppl.regressors.correction import corrected
-from ts_ppl.regressors.decision import with_decision
 from ts_ppl.regressors.network import Network
+from ts_ppl.regressors.neural import with_decision
 from ts_ppl.regressors.pilot import fit_pilot
 
 _NEGLIGIBLE_GAIN = 0.02
@@ -49,7 +49,7 @@ def fit_automatically(task: Task, larger: Callable[[], Task]) -> Rule:
     if precise or _looks_gaussian(linear, task):
         linear, gain = corrected(linear, task, rounds=5 if precise else 1)
         if gain < _NEGLIGIBLE_GAIN and _looks_gaussian(linear, task):
-            return with_decision(linear, task)
+            return with_decision(linear, task, [32])
     task = larger()
     network = Network().fit(task)
-    return with_decision(linear, task) if _is_clearly_better(linear, network, task) else network
+    return with_decision(linear, task, [32]) if _is_clearly_better(linear, network, task) else network

@@ -10,9 +10,9 @@ from ts_ppl.errors import ModelError
 from ts_ppl.labels import unflatten
 from ts_ppl.regressors.base import Regressor, Rule, Task
 from ts_ppl.regressors.correction import corrected
-from ts_ppl.regressors.decision import with_decision
 from ts_ppl.regressors.feature_maps import Custom, Encoded, FeatureMap
 from ts_ppl.regressors.links import Link
+from ts_ppl.regressors.neural import with_decision
 from ts_ppl.regressors.pilot import Pilot, fit_pilot
 from ts_ppl.seeds import generator
 
@@ -81,4 +81,4 @@ class Linear(Regressor):
         rule = Rule((pilot,))
         if self.weighted or not pilot.link.is_identity:
             rule = corrected(rule, task)[0]
-        return with_decision(rule, task)
+        return with_decision(rule, task, [])

@@ -8,7 +8,7 @@ import numpy as np
 from ts_ppl.descent import Schedule
 from ts_ppl.limits import require_count
 from ts_ppl.regressors.base import Regressor, Rule, Task
-from ts_ppl.regressors.neural import with_network
+from ts_ppl.regressors.neural import with_decision, with_network
 from ts_ppl.regressors.pilot import fit_pilot
 
 
@@ -50,4 +50,5 @@ class Network(Regressor):
         return Schedule(steps, batch_size, self.learning_rate, decay, self.patience)  # type: ignore[arg-type]
 
     def fit(self, task: Task) -> Rule:
-        return with_network(Rule((fit_pilot(task),)), task, self.hidden(task), self.schedule(task))
+        rule = with_network(Rule((fit_pilot(task),)), task, self.hidden(task), self.schedule(task))
+        return with_decision(rule, task, [32])

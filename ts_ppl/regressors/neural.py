@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ts_ppl.descent import Schedule, Weights, dense, descend, initial_weights, perceptron
+from ts_ppl.descent import Objective, Schedule, Weights, dense, descend, initial_weights, perceptron
 from ts_ppl.errors import ModelError
 from ts_ppl.labels import unflatten
 from ts_ppl.losses import Loss, Separable, Squared
@@ -17,15 +17,21 @@ from ts_ppl.regressors.frame import Chart
 from ts_ppl.seeds import generator
 
 
-def _heads(weights: Weights, features: Any, count: int, xp: Any) -> list[Any]:
-    """The shift of the centre, the log of the scale, and any shift of the point, in units of the old scale."""
-    outputs = dense(weights[-1], perceptron(weights[:-1], features, xp))
-    return xp.split(outputs, outputs.shape[1] // count, axis=1)
+def _outputs(weights: Weights, features: Any, xp: Any) -> Any:
+    return dense(weights[-1], perceptron(weights[:-1], features, xp))
+
+
+def _gaussian_risk(weights: Weights, features: Any, errors: Any, importance: Any) -> Any:
+    """For outputs that shift the centre and stretch the scale, in units of the old scale."""
+    shift, log_scale = jnp.split(_outputs(weights, features, jnp), 2, axis=1)
+    squares = jnp.square((errors - shift) * jnp.exp(-log_scale))
+    # Quadratic to ten sds and linear beyond, so that one wild simulation cannot wreck a step.
+    return importance @ (log_scale + 100 * (jnp.sqrt(1 + squares / 100) - 1)).mean(1) / len(errors)
 
 
 @dataclass(frozen=True)
-class _Risk:
-    """A Gaussian likelihood for the centre and scale, plus the user's loss for the point.
+class _PointRisk:
+    """The user's loss, for outputs that shift the point from the centre.
 
     The loss is divided by its typical size for each data set. That depends on the data alone, so it leaves
     the minimiser where it is.
@@ -34,20 +40,12 @@ class _Risk:
     loss: Loss
     shapes: tuple[tuple[str, tuple[int, ...]], ...]
     bounds: tuple[tuple[float, ...], tuple[float, ...]]
-    point_only: bool
 
-    def __call__(self, weights: Weights, features: Any, errors: Any, importance: Any, *guess: Any) -> Any:
-        heads = _heads(weights, features, errors.shape[1], jnp)
-        shift, log_scale = (jnp.zeros_like(errors),) * 2 if self.point_only else heads[:2]
-        squares = jnp.square((errors - shift) * jnp.exp(-log_scale))
-        # Quadratic to ten sds and linear beyond, so that one wild simulation cannot wreck a step.
-        total = (log_scale + 100 * (jnp.sqrt(1 + squares / 100) - 1)).mean(1)
-        if guess:
-            centre, scale = guess
-            shift, spread = jax.lax.stop_gradient((shift, jnp.exp(log_scale)))
-            moved = scale * (shift + spread * heads[-1])
-            total += jax.vmap(self._relative_loss)(centre, moved, scale * errors, scale * spread)
-        return (importance * total).mean()
+    def __call__(
+        self, weights: Weights, features: Any, errors: Any, importance: Any, centre: Any, scale: Any
+    ) -> Any:
+        moved = scale * _outputs(weights, features, jnp)
+        return (importance * jax.vmap(self._relative_loss)(centre, moved, scale * errors, scale)).mean()
 
     def _relative_loss(self, centre: Any, moved: Any, error: Any, spread: Any) -> Any:
         if isinstance(self.loss, Separable):
@@ -94,14 +92,15 @@ class Neural(Step):
 
     @property
     def description(self) -> str:
-        return "network" if len(self.weights) > 1 else "linear shift for the loss"
+        return "shift for the loss" if self.point_only else "network"
 
     def apply(self, inputs: Inputs, guess: Guess) -> Guess:
-        heads = _heads(list(self.weights), self.encoder(inputs, guess), guess.centre.shape[1], np)
-        centre, scale = guess.centre, guess.scale
-        if not self.point_only:
-            centre, scale = centre + scale * heads[0], scale * np.exp(np.clip(heads[1], -20, 20))
-        return Guess(centre, scale, centre if len(heads) == 2 else centre + scale * heads[-1])
+        outputs = _outputs(list(self.weights), self.encoder(inputs, guess), np)
+        if self.point_only:
+            return guess._replace(point=guess.centre + guess.scale * outputs)
+        shift, log_scale = np.split(outputs, 2, axis=1)
+        centre = guess.centre + guess.scale * shift
+        return Guess(centre, guess.scale * np.exp(np.clip(log_scale, -20, 20)), centre)
 
 
 def check_loss(loss: Loss, shapes: dict[str, tuple[int, ...]]) -> None:
@@ -123,19 +122,27 @@ def with_network(
     """``rule`` and a network after it. With ``point_only``, the centre and scale stay as they are."""
     guess = rule.predict(task.training.inputs)
     encoder = Encoder.fit(rule, task.training.inputs, guess)
-    has_point = task.loss != Squared()
 
     def arrays(examples: Examples, guess: Guess) -> list[np.ndarray]:
         pieces = [slice(i, i + 4096) for i in range(0, len(examples), 4096)]
         features = np.concatenate([encoder(examples.inputs.take(rows), guess.take(rows)) for rows in pieces])
         errors = np.clip((examples.targets - guess.centre) / guess.scale, -1e3, 1e3).astype(np.float32)
-        return [features, errors, examples.weights.astype(np.float32), *(guess[:2] if has_point else ())]
+        return [features, errors, examples.weights.astype(np.float32), *(guess[:2] if point_only else ())]
 
     training = arrays(task.training, guess)
     held = task.limited(8192).held_out
     rng = generator(task.seed, 6)
-    outputs = len(task.low) * (1 if point_only else 2 + has_point)
+    outputs = len(task.low) * (1 if point_only else 2)
     weights = initial_weights(rng, [training[0].shape[1], *hidden, outputs])
-    risk = _Risk(task.loss, tuple(task.shapes.items()), (tuple(task.low), tuple(task.high)), point_only)
+    risk: Objective = _gaussian_risk
+    if point_only:
+        risk = _PointRisk(task.loss, tuple(task.shapes.items()), (tuple(task.low), tuple(task.high)))
     weights = descend(risk, weights, training, arrays(held, rule.predict(held.inputs)), schedule, rng)
     return rule.then(Neural(encoder, tuple(weights), point_only))
+
+
+def with_decision(rule: Rule, task: Task, hidden: list[int]) -> Rule:
+    """``rule``, which estimates the posterior mean, and a shift from there to the minimiser of the loss."""
+    if task.loss == Squared():
+        return rule
+    return with_network(rule, task, hidden, Schedule(500, 1024, 0.01, weight_decay=0.0), point_only=True)

@@ -80,6 +80,14 @@ class Pilot(Step):
         return Guess(centre, scale, centre)
 
 
+def _modesty(design: np.ndarray) -> np.ndarray:
+    """Weights for a first fit. Before any scale is known, rows with huge features are the ones to distrust."""
+    sizes = np.abs(design[:: -(-len(design) // 1000)])
+    ordinary = np.maximum(4 * np.quantile(sizes, 0.25, axis=0), 1e-12)
+    ordinary[(sizes == 0).mean(0) > 0.1] = 1.0
+    return 1 / (1 + np.square(np.clip(design / ordinary, -1e100, 1e100)).mean(1))
+
+
 class _Fitter:
     """Reweighted least squares for one set of examples and feature maps."""
 
@@ -119,8 +127,7 @@ class _Fitter:
                 if not self.weighted and self.ridge is not None:
                     own += self._textbook(design, scaler.ridge_rows(self.ridge), errors[:, columns])
                 elif weights is None:
-                    # Before any scale is known, rows with huge features are the ones to distrust.
-                    start = 1 / np.square(design).mean(1) if self.weighted else np.ones(len(design))
+                    start = _modesty(design) if self.weighted else np.ones(len(design))
                     own += self._solver(design, start).solve(errors[:, columns])
                 elif len(columns) > _OWN_WEIGHTS:
                     shared = np.exp(np.log(weights[:, columns]).mean(1))

@@ -42,10 +42,8 @@ class Typicality:
 
     def _statistics(self, inputs: Inputs, first: Guess, guess: Guess) -> list[np.ndarray]:
         local = self.frame(inputs.core, guess)
-        unit = 1e-9 * (
-            1 + np.abs(self.summary_range[0])
-        )  # a summary that never moved in training must not now
-        unit[self.frame.scaler.columns] = self.frame.scaler.scale
+        # A summary that never moved in training must not move now.
+        unit = np.ptp(self.summary_range, axis=0) / 6 + 1e-9 * (1 + np.abs(self.summary_range[0]))
         return [
             np.square(local.whitened).sum(1, keepdims=True) / max(local.whitened.shape[1], 1),
             np.abs(local.departures),
