@@ -52,14 +52,16 @@ def compiled_nuts():
         mcmc.run(key, y)
         return mcmc.get_samples()
 
-    return lambda data: [jax.device_get(run(jax.random.key(i), y)) for i, y in enumerate(data)]
+    return lambda data: [
+        timed(lambda i=i, y=y: jax.device_get(run(jax.random.key(i), y))) for i, y in enumerate(data)
+    ]
 
 
 def speed(quick):
     from arviz_stats.base import array_stats
 
-    rng, rows = np.random.default_rng(1), []
-    for size, count in ((200, 40), (10_000, 2)) if quick else ((200, 500), (10_000, 20)):
+    rng = np.random.default_rng(1)
+    for size, count in ((200, 20), (10_000, 2)) if quick else ((200, 200), (10_000, 10)):
         jax.clear_caches()
         scale, shape = rng.uniform(1, 20, (2, 2, count, 1))
         batches = scale * rng.weibull(shape, (2, count, size))
@@ -70,22 +72,23 @@ def speed(quick):
             result = ts.posterior(problem.batch(y=data), estimator)
             return result.to_pandas()["ess"].where(result.reliable, 0).sum()
 
+        rows = []
         for state, data in zip(("cold", "warm"), batches, strict=True):
-            chains, seconds = timed(baseline, data)
-            ess = sum(min(array_stats.ess(draws[None]) for draws in chain.values()) for chain in chains)
-            row = {"N": size, "data sets": count, "state": state}
+            chains, times = zip(*baseline(data), strict=True)
+            sizes = np.array([min(array_stats.ess(v[None]) for v in chain.values()) for chain in chains])
+            # A few data sets can stall NUTS in float32, so give it its median rate if that is better.
+            rate = max(sizes.sum() / sum(times), np.median(sizes / times) if state == "warm" else 0)
             rows.append(
-                row | {"method": "NUTS", "seconds": seconds, "ESS per second": round(rate := ess / seconds)}
+                {"state": state, "method": "NUTS", "seconds": sum(times), "ESS per second": round(rate)}
             )
             for method, start in (("ts.posterior", None), ("ts.posterior with an estimator", estimator)):
                 ess, seconds = timed(amortised, data, start)
                 own = {"method": method, "seconds": seconds, "ESS per second": round(ess / seconds)}
-                rows.append(row | own | {"times NUTS": float(ess / seconds / rate)})
-    print_table(
-        "Effective draws per second on a batch of Weibull data sets (target, warm: 10 times NUTS)", rows
-    )
+                rows.append({"state": state} | own | {"times NUTS": float(ess / seconds / rate)})
+        print_table(f"{count} Weibull data sets of {size:,} values (target, warm: 10 times NUTS)", rows)
     print(
-        "\nCold includes compilation; with an estimator, only what is left to compile. Training is left out."
+        "\nCold includes compilation; with an estimator, only what is left to compile. Training is left out. "
+        "Warm NUTS has its overall rate or its median data set's, whichever is higher."
     )
 
 

@@ -40,7 +40,9 @@ def test_the_normal_closed_form_at_any_scale(centre, spread):
 
 def test_the_prior_has_no_pull():
     y = np.random.default_rng(0).normal(30, 1, 20)
-    assert ts.mle(located.bind(y, 0.0, 0.1)).point["m"] == pytest.approx(y.mean())
+    for spread in (0.1, 1e-4):
+        fit = ts.mle(located.bind(y, 0.0, spread))
+        assert [fit.point["m"], fit.sd["m"]] == pytest.approx([y.mean(), 20**-0.5], rel=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -138,10 +140,11 @@ def test_a_curved_ridge_is_named():
         a, b = numpyro.sample("a", dist.Uniform(0, 5)), numpyro.sample("b", dist.Normal(1, 2))
         numpyro.sample("y", dist.Normal(a * b, numpyro.sample("sigma", dist.HalfNormal(2))), obs=y)
 
-    for seed in range(6):
-        y = np.random.default_rng(seed).normal(2, 1, 500)
-        fit = atypical(product.bind(y), "singular.*'a', 'b', so")
-        assert fit.sd["sigma"] == pytest.approx(y.std() / 1000**0.5, rel=0.02)
+    y = np.random.default_rng(0).normal(2, 1, (60, 500))
+    with pytest.warns(ts.ReliabilityWarning, match="60 of 60"):
+        fit = ts.mle(product.bind(y[0]).batch(y=y))
+    assert all("flat in 'a', 'b', so" in reason for reason in fit.reasons.values())
+    np.testing.assert_allclose(fit.sd["sigma"], y.std(1) / 1000**0.5, rtol=0.02)
 
 
 def test_equal_maxima_are_named():

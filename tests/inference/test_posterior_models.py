@@ -62,6 +62,16 @@ def test_a_second_mode_gets_its_weight(centre, seed):
     assert (result.method, result.diagnostics["modes"]) == ("weighted", 2)
 
 
+def test_a_second_mode_in_the_tail_of_the_prior_is_not_lost():
+    rng, grid = np.random.default_rng(6), np.linspace(-8, 8, 8001)
+    y, centre = rng.normal(0, 1.5, (100, 1)) ** 2 + 0.5 * rng.normal(size=(100, 20)), rng.normal(0, 3, 100)
+    exact = special.softmax(
+        -((grid - centre[:, None]) ** 2) / 8 - 40 * (y.mean(1)[:, None] - grid**2) ** 2, 1
+    )
+    result = ts.posterior(squared.bind(y[0], 0.0).batch(y=y, centre=centre))
+    np.testing.assert_allclose(result.sd["m"], np.sqrt(exact @ grid**2 - (exact @ grid) ** 2), rtol=0.05)
+
+
 def test_the_one_narrow_mode_among_many_is_found():
     @ts.simulator
     def wave(t, y):

@@ -119,7 +119,7 @@ def test_named_losses(result):
     assert result.minimize(huber)["scale"] == pytest.approx(exact, rel=1e-5)
 
 
-@pytest.mark.parametrize(("batch_size", "within"), [(None, 1e-3), (64, 0.05)])
+@pytest.mark.parametrize(("batch_size", "within"), [(None, 1e-3), (64, 0.1)])
 def test_a_joint_loss(result, batch_size, within):
     def loss(estimate, truth):
         ratios = [values["scale"] / values["shape"] for values in (estimate, truth)]

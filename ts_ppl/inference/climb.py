@@ -109,10 +109,12 @@ def newton(
         move = (directions @ (slope / firm)[..., None])[..., 0]
         now.frames = directions / np.sqrt(np.minimum(firm, 1e6))[:, None]
 
-        lengths = np.stack([np.ones(len(now)), *(stride[active] * f for f in (3, 1 / 2, 1 / 8))], 1)
+        lengths = np.sort([np.ones(len(now)), *(stride[active] * f for f in (3, 1 / 2, 1 / 8))], axis=0).T
         trials = now.points[:, None] + lengths[..., None] * move[:, None]
         heights = target(now.members, trials)
-        best = heights.argmax(1)
+        # Stop at the first dip: a leap across a valley would leave the nearer mode unvisited.
+        dips = np.diff(np.column_stack([now.heights, heights]), axis=1) < 0
+        best = np.maximum((~dips).cumprod(1).sum(1) - 1, 0)
         gain = heights[rows, best] - now.heights
         better = gain > 0
         now.points[better], now.heights[better] = trials[rows, best][better], heights[rows, best][better]

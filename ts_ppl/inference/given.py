@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from ts_ppl.arrays import as_numbers
 from ts_ppl.domain import Domain
 from ts_ppl.errors import DataError
 from ts_ppl.inference.importance import weigh
@@ -12,7 +13,6 @@ from ts_ppl.inference.sample import Sample
 from ts_ppl.inference.starts import drawable, prior_points
 from ts_ppl.inference.target import Target, shapes_of
 from ts_ppl.labels import flatten
-from ts_ppl.model.arguments import as_numbers
 from ts_ppl.model.batch import Group
 from ts_ppl.model.problem import Problem
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ts_ppl.inference.climb import Climbers, ascend, derivatives
+from ts_ppl.inference.climb import Climbers, derivatives, newton
 from ts_ppl.inference.target import Target, target_shapes
 from ts_ppl.labels import entry_names, flatten
 
@@ -59,22 +59,28 @@ def _curvature(target: Target, at: Climbers, step: float) -> tuple[np.ndarray, n
     return bends, at.frames @ axes
 
 
-def _on_ridge(target: Target, at: Climbers, rng: np.random.Generator) -> np.ndarray:
-    """Do climbs from either side along the frames' first column reach the same height somewhere else?"""
+def _profile_fall(target: Target, at: Climbers) -> np.ndarray:
+    """The least change in height one step to either side along the first column, maximised over the rest."""
     probes = at[np.repeat(np.arange(len(at)), 2)]
-    origins, tops = probes.points, probes.heights
-    probes.points = origins + probes.frames[..., 0] * np.tile([[1], [-1]], (len(at), 1))
+    tops = probes.heights
+    probes.points += probes.frames[..., 0] * np.tile([[1], [-1]], (len(at), 1))
     probes.heights = target(probes.members, probes.points[:, None])[:, 0]
-    ends = ascend(target, probes, rng)
-    moved = np.linalg.norm(np.linalg.solve(probes.frames, (ends.points - origins)[..., None]), axis=(1, 2))
-    return ((moved > 0.5) & (np.abs(ends.heights - tops) < 1e-4)).reshape(-1, 2).any(1)
+    probes.frames[..., 0] = 0
+    return np.abs(tops - newton(target, probes, step=0.01, iterations=10).heights).reshape(-1, 2).min(1)
 
 
-def _irregular(target: Target, at: Climbers, rng: np.random.Generator) -> tuple[np.ndarray, ...]:
-    """For maxima that may not be smooth and strict: their frames, flat columns, cliffs, and failures."""
+def _irregular(target: Target, at: Climbers, claimed: np.ndarray) -> tuple[np.ndarray, ...]:
+    """For maxima that may not be smooth and strict: their frames, flat columns, cliffs, and failures.
+
+    ``claimed`` holds the frames that the climbs ended with, which count where ``at.converged``.
+    """
     cliff = np.isinf(_fall(target, at, 1e-3)).any((1, 2))
     bends, at.frames = _curvature(target, at, 0.003)
-    ridge = _on_ridge(target, at, rng)
+    # Under a tight prior the likelihood falls little over a step, but it falls as its own curvature says.
+    expected = np.full(len(at), np.inf)
+    steps = np.linalg.solve(claimed[at.converged], at.frames[at.converged, :, :1])
+    expected[at.converged] = (steps**2).sum((1, 2)) / 2
+    ridge = _profile_fall(target, at) < np.minimum(1e-4, expected / 4)
     flat = ridge[:, None] & (bends <= np.maximum(bends[:, :1], 0.02))
     at.frames /= np.sqrt(np.where(ridge[:, None] & ~flat, bends, 1.0))[:, None]
     # A kink has no curvature of its own, so measure it over a whole standard error.
@@ -88,9 +94,7 @@ def _irregular(target: Target, at: Climbers, rng: np.random.Generator) -> tuple[
 
 
 @np.errstate(all="ignore")
-def examine(
-    target: Target, best: Climbers, scales: np.ndarray, others: Climbers, rng: np.random.Generator
-) -> list[Peak]:
+def examine(target: Target, best: Climbers, scales: np.ndarray, others: Climbers) -> list[Peak]:
     """A Peak for each of ``best``. ``others`` holds all the maxima that were found.
 
     ``scales`` are the posterior's frames: the yardstick where the likelihood has none of its own.
@@ -104,8 +108,10 @@ def examine(
     wide = np.abs(np.linalg.solve(scales, best.frames)).max((1, 2)) > 2
     if (doubtful := np.flatnonzero(wide | ~smooth)).size:
         own = best[doubtful]
-        own.frames = scales[doubtful]
-        frames, flat[doubtful], cliff[doubtful], rising[doubtful] = _irregular(target, own, rng)
+        own.frames, own.converged = scales[doubtful], smooth[doubtful]
+        frames, flat[doubtful], cliff[doubtful], rising[doubtful] = _irregular(
+            target, own, best.frames[doubtful]
+        )
         smooth &= ~flat.any(1)
         best.frames[doubtful] = np.where(smooth[doubtful, None, None], best.frames[doubtful], frames)
 

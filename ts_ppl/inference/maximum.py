@@ -98,7 +98,7 @@ def _solve(group: Group, members: np.ndarray, rng: np.random.Generator) -> list[
     ends = ascend(target, starts, rng)
     order = np.lexsort((-ends.heights, ends.members))
     best = order[np.diff(ends.members[order], prepend=-1) > 0]
-    peaks = {peak.member: peak for peak in examine(target, ends[best], starts.frames[best], ends, rng)}
+    peaks = {peak.member: peak for peak in examine(target, ends[best], starts.frames[best], ends)}
     return [peaks.get(member) for member in members.tolist()]
 
 

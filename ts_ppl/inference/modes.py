@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ts_ppl.inference.climb import MOST_EVOLVED, Climbers, evolve, newton, widened
-from ts_ppl.inference.starts import candidates, spread_out
+from ts_ppl.inference.starts import candidates, past_valleys, spread_out
 from ts_ppl.inference.target import Target
 
 INCOMPLETE = "The search kept finding new modes, so some are probably missing. Narrow the priors."
@@ -77,11 +77,21 @@ def _round(
     starts = Climbers(*flat, frames, np.zeros(len(frames), bool))
     ends = newton(target, starts, hopeless=2 * _NEGLIGIBLE)
 
-    kept = _follow_up(target, starts, ends, count, rng)
+    # One more start for each data set, beyond any valley that can be seen from its highest point so far.
+    tops = np.where(ends.converged, ends.heights, -np.inf).reshape(-1, count).argmax(1)
+    beyond = ends[np.arange(len(members)) * count + tops]
+    beyond.heights[:] = -np.inf
+    if target.dimension <= MOST_EVOLVED:
+        beyond.points, beyond.heights = past_valleys(target, members, beyond.points, beyond.frames, spread)
+    order = np.argsort(np.concatenate([np.repeat(rows, count), rows[:, 0]]), kind="stable")
+    every, count = Climbers.join([starts, starts[::count]])[order], count + 1
+    ends = Climbers.join([ends, newton(target, beyond, hopeless=2 * _NEGLIGIBLE)])[order]
+
+    kept = _follow_up(target, every, ends, count, rng)
     _drop_repeats(ends, kept, count)
     ends.frames[kept] = widened(target, ends[kept])
     return (
-        [starts[i * count : (i + 1) * count] for i in range(len(members))],
+        [every[i * count : (i + 1) * count - 1] for i in range(len(members))],
         [ends[i * count + np.flatnonzero(own)] for i, own in enumerate(kept.reshape(-1, count))],
     )
 

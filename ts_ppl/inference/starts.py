@@ -86,6 +86,9 @@ def candidates(
     points = np.where(np.isfinite(points), points, rng.uniform(-2, 2, points.shape[1:]))
     low, high = np.sort(points, axis=1)[:, [count // 6, -1 - count // 6]].swapaxes(0, 1)
     spread = np.where(high > low, (high - low) / 2, 1.0)
+    # A mode in the prior's tail can still matter, so some of the draws are pushed outwards.
+    middle = ((low + high) / 2)[:, None]
+    points[:, : count // 4] = middle + 2 * (points[:, : count // 4] - middle)
     points[:, -4:] = rng.uniform(-2, 2, (4, target.dimension))
     heights = target(members, points)
     # Data far from the prior can be impossible at all of its draws, if the support moves with a parameter.
@@ -122,6 +125,29 @@ def spread_out(points: np.ndarray, heights: np.ndarray, count: int) -> np.ndarra
         chosen.append(pick)
         gap = np.minimum(gap, ((ranks - ranks[rows, pick, None]) ** 2).sum(-1))
     return np.stack(chosen, 1)
+
+
+@np.errstate(all="ignore")
+def past_valleys(
+    target: Target, members: np.ndarray, peaks: np.ndarray, frames: np.ndarray, spread: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """On the axes through each peak, the highest point at which the density rises again, and its height.
+
+    The height is -inf if the density only falls. This finds a mirror image that the starts have missed.
+    """
+    (count, dimension), steps = peaks.shape, 24
+    near, far = 2 * np.linalg.norm(frames, axis=2), 8 * spread + 3 * np.abs(peaks)
+    distances = near[..., None] * np.maximum(far / near, 2)[..., None] ** np.linspace(0, 1, steps)
+    rays = (
+        np.tile(distances, (1, 2, 1))[..., None] * np.vstack([np.eye(dimension), -np.eye(dimension)])[:, None]
+    )
+    points = peaks[:, None, None] + np.nan_to_num(rays)
+    heights = target(members, points.reshape(count, -1, dimension)).reshape(count, -1, steps)
+    rising = np.where(heights[..., 1:] > heights[..., :-1] + 1e-3, heights[..., 1:], -np.inf).reshape(
+        count, -1
+    )
+    best = np.arange(count), rising.argmax(1)
+    return points[:, :, 1:].reshape(count, -1, dimension)[best], rising[best]
 
 
 def near_estimate(
