@@ -81,7 +81,7 @@ def table_column(problem, estimators, published, repeats):
 
 
 def save_figure(path, title, name, truth, estimates):
-    """The paper's plot of estimates against true values, and the errors, which that plot is too coarse for."""
+    """The paper's plot of estimates against true values, and the errors, too small to see there."""
     figure, (left, right) = plt.subplots(1, 2, figsize=(9, 4), layout="constrained")
     for label, values in estimates.items():
         left.plot(truth, values, ".", markersize=3, label=label)
