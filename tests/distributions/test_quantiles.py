@@ -71,3 +71,17 @@ def test_order_statistics_have_the_law_of_drawing_and_sorting(name):
     # The gaps test the joint law.
     for a, b in ((direct, sorted_), (np.diff(direct), np.diff(sorted_))):
         assert stats.ks_2samp(a, b).pvalue.min() > 1e-4
+
+
+@pytest.mark.parametrize(
+    ("name", "shape"), [("mixture", (50,)), ("Beta", ()), ("StudentT", (3,)), ("InverseGamma", ())]
+)
+def test_shortcuts_in_sampling_keep_the_law(name, shape):
+    make, reference = FAMILIES[name]
+
+    @ts.simulator(data=["y"])
+    def model():
+        numpyro.sample("unused", dist.Uniform())
+        numpyro.sample("y", make(), sample_shape=shape)
+
+    assert stats.kstest(ts.simulate(model.bind(), 4000).data["y"].ravel(), reference.cdf).pvalue > 1e-3

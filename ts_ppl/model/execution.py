@@ -16,12 +16,11 @@ from numpyro import handlers
 from numpyro.distributions.transforms import biject_to
 
 from ts_ppl.arrays import as_numbers
-from ts_ppl.distributions.quantiles import quantile
+from ts_ppl.distributions.sampling import sample
 from ts_ppl.errors import DataError
 
 Message = dict[str, Any]
 Trace = dict[str, Message]
-_GAMMA_BASED = (dist.Gamma, dist.Chi2, dist.InverseGamma, dist.Beta, dist.StudentT)
 
 
 def unwrap(fn: dist.Distribution) -> tuple[dist.Distribution, Any]:
@@ -97,14 +96,6 @@ def _standardise(site: Message) -> None:
     site["infer"] = site["infer"] | {"step_ndim": len(shape), "dtype": np.dtype(dtype)}
 
 
-def _sample(fn: dist.Distribution) -> Any:
-    key, base = numpyro.prng_key(), unwrap(fn)[0]
-    # JAX's gamma sampler takes seconds to compile, which a few quantiles from SciPy do not.
-    if np.prod(fn.shape()) <= 4 and type(base) in _GAMMA_BASED:
-        return quantile(base, jax.random.uniform(key, fn.shape(), minval=2.0**-54))
-    return fn.sample(key)
-
-
 def run(
     call: Callable[[], Any],
     values: Mapping[str, Any],
@@ -127,7 +118,8 @@ def run(
         fn, name = site["fn"], site["name"]
         if name in draw:
             law = (laws or {}).get(name, fn)
-            site["value"] = _sample(law.expand(fn.shape()[: len(fn.shape()) - law.event_dim]))
+            law = law.expand(fn.shape()[: len(fn.shape()) - law.event_dim])
+            site["value"] = sample(law, unwrap(law)[0], numpyro.prng_key())
         elif name in free:
             site["value"] = biject_to(fn.support or dist.constraints.real)(site["value"])
         elif site["value"] is None:

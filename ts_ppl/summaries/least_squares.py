@@ -71,7 +71,8 @@ class LeastSquares(TableSummary):
         basis, rows = np.asarray(self.basis), block.rows
         binary = block.domain.discrete and (block.domain.high - block.domain.low <= 2).all()
         if binary:
-            return [_times(table, basis / rows)], [correlations(standardise(table)[2])[:, None]]
+            logistic = [_logistic(table - block.domain.low - 0.5, basis)] if basis.shape[1] <= 16 else []
+            return [_times(table, basis / rows), *logistic], [correlations(standardise(table)[2])[:, None]]
         real = block.domain.to_real(table)
         root = np.ones(rows) if block.precision is None else np.sqrt(block.precision)
         coefficients = _times(real, np.linalg.pinv(basis * root[:, None]).T * root[:, None])
@@ -111,12 +112,29 @@ def _times(table: np.ndarray, matrix: np.ndarray) -> np.ndarray:
     return (table.reshape(-1, table.shape[-1]) @ matrix).reshape(*table.shape[:-1], -1)
 
 
-def _weighted_fit(values: np.ndarray, weights: np.ndarray, basis: np.ndarray) -> np.ndarray:
+def _solve(weights: np.ndarray, basis: np.ndarray, right: np.ndarray, ridge: float) -> np.ndarray:
+    """For each data set, the solution of the normal equations with these weights on the rows."""
     size = basis.shape[1]
-    weights = weights / weights.sum(-1, keepdims=True)
     gram = _times(weights, (basis[:, :, None] * basis[:, None]).reshape(len(basis), -1))
-    gram = np.nan_to_num(gram).reshape(*gram.shape[:-1], size, size) + 1e-12 * np.eye(size)
-    return np.linalg.solve(gram, _times(weights * values, basis)[..., None])[..., 0]
+    gram = np.nan_to_num(gram).reshape(*gram.shape[:-1], size, size) + ridge * np.eye(size)
+    return np.linalg.solve(gram, right[..., None])[..., 0]
+
+
+def _weighted_fit(values: np.ndarray, weights: np.ndarray, basis: np.ndarray) -> np.ndarray:
+    weights = weights / weights.sum(-1, keepdims=True)
+    return _solve(weights, basis, _times(weights * values, basis), 1e-12)
+
+
+def _logistic(outcomes: np.ndarray, basis: np.ndarray) -> np.ndarray:
+    """A few Newton steps of logistic regression, with a penalty that keeps separated data finite."""
+    moments, single = _times(outcomes - 0.5, basis), basis.astype(np.float32)
+    coefficients = 6 * moments / len(basis)
+    for _ in range(3):
+        half = np.tanh(_times(coefficients.astype(np.float32), single.T / 2)) / 2  # the probability, less 0.5
+        coefficients += _solve(
+            0.25 - half**2, single, moments - _times(half, single) - 0.3 * coefficients, 0.3
+        )
+    return coefficients
 
 
 def _heteroscedastic(
