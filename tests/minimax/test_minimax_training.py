@@ -116,7 +116,7 @@ def test_an_unbounded_prior_is_cut_or_replaced(options):
 @pytest.mark.parametrize(("count", "repeats"), [(40_000, None), (100, 400)])
 def test_recorded_pairs(count, repeats):
     estimator = ts.train(recorded(count, repeats or 1), regressor=LINEAR, risk="minimax", repeats=repeats)
-    assert risk(estimator).max() < 0.52  # the posterior mean has 0.56
+    assert risk(estimator).max() < 0.52  # the posterior mean has 0.62
 
 
 def test_binomial_absolute_and_relative():

@@ -97,7 +97,7 @@ class Search:
         self.family: Family
         self.reference = rule
         if isinstance(regressor, Linear) and not regressor.weighted and rule.link.is_identity:
-            self.family = Refit(rule.steps[0], (regressor.ridge or 0) / len(task.training))  # type: ignore[arg-type]
+            self.family = Refit(rule.steps[0], regressor.ridge or 0.0)  # type: ignore[arg-type]
             self.price = 0.0
             if options.relative:  # an unweighted fit's own errors say little of what is attainable
                 self.reference = Linear().fit(replace(task, loss=Squared()))
