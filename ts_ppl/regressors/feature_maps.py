@@ -61,7 +61,7 @@ class Components:
     @classmethod
     def fit(cls, core: np.ndarray, count: int) -> "Components":
         scaler = Scaler.fit(core)
-        values = scaler.squashed(core[:20_000]).astype(float)
+        values: np.ndarray = scaler.squashed(core[:20_000]).astype(float)
         return cls(scaler, np.linalg.eigh(values.T @ values)[1][:, ::-1][:, :count])
 
     def __call__(self, core: np.ndarray) -> np.ndarray:

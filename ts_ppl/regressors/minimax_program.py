@@ -105,7 +105,8 @@ class _Program:
         return multipliers
 
     def _generate(self, cost: np.ndarray, limit: float | None) -> tuple[float, np.ndarray]:
-        at, factors = self.point, []
+        at = self.point
+        factors: list[np.ndarray] = []
         for _ in range(_MOST_ROUNDS):
             factors += [self.worst.factor(group, at) for group in self.active[len(factors) :]]
             # A bound is slightly above the risk, and must not make the start infeasible.
