@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ts_ppl.regressors.algebra import LeastSquares, fit_log_scale, highest_degree, polynomials
-from ts_ppl.regressors.base import Guess, Inputs, Rule, Step, Task
+from ts_ppl.regressors.base import ERROR_LIMIT, Guess, Inputs, Rule, Step, Task
 from ts_ppl.regressors.frame import Frame, Local
 from ts_ppl.regressors.links import Link
 
@@ -39,7 +39,9 @@ class Correction(Step):
 
     def apply(self, inputs: Inputs, guess: Guess) -> Guess:
         local = self.frame(inputs.core, guess)
-        centre = guess.centre + guess.scale * (varying_features(local, self.degree) @ self.shift)
+        centre = guess.centre + guess.scale * np.clip(
+            varying_features(local, self.degree) @ self.shift, -ERROR_LIMIT, ERROR_LIMIT
+        )
         return Guess(
             centre, guess.scale * np.exp(np.clip(_scale_features(local) @ self.log_scale, -5, 3)), centre
         )

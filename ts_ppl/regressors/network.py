@@ -19,7 +19,7 @@ class Network(Regressor):
     Args:
         width: Units in each layer; by default 64, or more for many parameters.
         depth: The number of hidden layers.
-        steps: The most gradient steps; by default about 25 passes over the simulations, within 300 to 2,500.
+        steps: The most gradient steps; by default about 25 passes over the simulations, within 300 to 2,000.
         batch_size: Simulations in each step, or None for full-batch descent.
         learning_rate: The peak rate, which then falls to zero.
         patience: How many checks, 100 steps apart, may show overfitting before training stops.
@@ -45,10 +45,12 @@ class Network(Regressor):
     def schedule(self, task: Task) -> Schedule:
         count = len(task.training)
         batch_size = (512 if count > 50_000 else 256) if self.batch_size == "auto" else self.batch_size
-        steps = self.steps or int(np.clip(25 * count / (batch_size or count), 300, 2500))
+        steps = self.steps or int(np.clip(25 * count / (batch_size or count), 300, 2000))
         decay = float(np.clip(600 / count, 0.01, 0.3))
         return Schedule(steps, batch_size, self.learning_rate, decay, self.patience)  # type: ignore[arg-type]
 
     def fit(self, task: Task) -> Rule:
-        rule = with_network(Rule((fit_pilot(task),)), task, self.hidden(task), self.schedule(task))
+        rule = with_network(
+            Rule((fit_pilot(task.limited(20_000)),)), task, self.hidden(task), self.schedule(task)
+        )
         return with_decision(rule, task, [32])

@@ -93,6 +93,7 @@ class Autoregressive(TableSummary):
         method: ``"yule-walker"`` or ``"burg"``.
     """
 
+    effort = 2
     order: int | None = None
     method: Literal["yule-walker", "burg"] = "yule-walker"
 

@@ -76,6 +76,7 @@ class TableSummary(Summary):
     """A summary of one table of rows. ``site`` restricts it to the table that holds that site."""
 
     needs_float: ClassVar[bool] = True
+    effort: ClassVar[float] = 0  # the work for each value, in random draws, where that is not small
     site: str | None = field(default=None, kw_only=True)
 
     def fitted(self, block: Block, context: Context | None) -> Self:

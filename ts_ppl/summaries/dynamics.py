@@ -1,13 +1,15 @@
 """What a linear Gaussian description of a series misses."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 
 from ts_ppl.arrays import squash
 from ts_ppl.summaries.autoregressive import autocorrelations, burg
-from ts_ppl.summaries.base import TableSummary, side_by_side, standardise
+from ts_ppl.summaries.base import Context, TableSummary, log_spread, side_by_side, standardise
 from ts_ppl.summaries.block import Block
+from ts_ppl.summaries.least_squares import span
 
 
 def _residuals(table: np.ndarray, block: Block, order: int) -> tuple[np.ndarray, np.ndarray]:
@@ -32,6 +34,8 @@ def is_linear_gaussian(table: np.ndarray, block: Block) -> bool:
 @dataclass(frozen=True, eq=False)
 class Dynamics(TableSummary):
     """For each column: clustering of large innovations, their shape, and their pull on the last value."""
+
+    effort = 2
 
     def reduce(self, table: np.ndarray, block: Block) -> np.ndarray:
         shocks, before = _residuals(table, block, 2)
@@ -76,3 +80,29 @@ class Ends(TableSummary):
 
     def reduce(self, table: np.ndarray, block: Block) -> np.ndarray:
         return side_by_side(standardise(block.domain.to_real(table))[2][..., [0, 1, -2, -1]])
+
+
+@dataclass(frozen=True, eq=False)
+class LaggedRegression(TableSummary):
+    """Least squares on two past values and on the design, present and past.
+
+    That covers a series driven by inputs, and a regression whose errors are autocorrelated.
+    """
+
+    basis: np.ndarray | None = None
+
+    def fitted(self, block: Block, context: Context | None) -> Self:
+        design = np.asarray(block.design)
+        return replace(self, basis=span(np.column_stack([design[2:], design[1:-1]])))
+
+    def reduce(self, table: np.ndarray, block: Block) -> np.ndarray:
+        basis, real = np.asarray(self.basis), block.domain.to_real(table)
+        lagged = np.stack([real[..., 2:], real[..., 1:-1], real[..., :-2]], axis=-2)
+        on_design = lagged @ basis / len(basis)
+        left = lagged - on_design @ basis.T
+        gram = np.nan_to_num(left @ left.mT)
+        past = gram[..., 1:, 1:] * (1 + 1e-12 * np.eye(2)) + 1e-300 * np.eye(2)
+        lags = np.linalg.solve(past, gram[..., 1:, :1]).mT
+        innovations = left[..., :1, :] - lags @ left[..., 1:, :]
+        coefficients = on_design[..., :1, :] - lags @ on_design[..., 1:, :]
+        return side_by_side(lags, coefficients, log_spread(innovations.std(-1)))

@@ -8,7 +8,7 @@ from ts_ppl.summaries.base import Encoding
 from ts_ppl.summaries.block import Block
 from ts_ppl.summaries.quantiles import Quantiles, masses
 
-_STEPS = 12
+_TRIAL_STEPS, _FINAL_STEPS = 4, 8
 
 
 def _starts(levels: np.ndarray, count: int) -> list[np.ndarray]:
@@ -20,22 +20,36 @@ def _starts(levels: np.ndarray, count: int) -> list[np.ndarray]:
 
 
 def _expect_maximise(
-    points: np.ndarray, mass: np.ndarray, start: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """The log-likelihood, and ``(3, clusters, data sets)`` weights, means and variances, sorted by mean."""
-    shares = np.broadcast_to((0.02 + 0.96 * start[:, None]).astype(np.float32), (len(start), *points.shape))
-    for _ in range(_STEPS):
+    points: np.ndarray, mass: np.ndarray, shares: np.ndarray, steps: int
+) -> tuple[np.ndarray, ...]:
+    """The log-likelihood, the clusters' new shares of the points, and their weights, means and variances."""
+    for _ in range(steps):
         weight = shares @ mass + 1e-6
         mean = (shares * points) @ mass / weight
-        squares = np.square(points - mean[..., None])
-        variance = (shares * squares) @ mass / weight + 1e-7
-        logs = (np.log(weight) - np.log(variance) / 2)[..., None] - squares / (2 * variance[..., None])
+        logs = np.square(points - mean[..., None])
+        variance = (shares * logs) @ mass / weight + 1e-7
+        logs *= -0.5 / variance[..., None]
+        logs += (np.log(weight) - np.log(variance) / 2)[..., None]
         top = logs.max(0)
-        shares = np.exp(np.maximum(logs - top, -30))
+        logs -= top
+        shares = np.exp(np.maximum(logs, -30, out=logs), out=logs)
         total = shares.sum(0)
         shares /= total
-    fit = np.take_along_axis(np.stack([weight, mean, variance]), mean.argsort(0)[None], axis=1)
-    return (top + np.log(total)) @ mass, fit
+    return (top + np.log(total)) @ mass, shares, np.stack([weight, mean, variance])
+
+
+def _fit(points: np.ndarray, levels: np.ndarray, count: int) -> np.ndarray:
+    """Weights, means and variances ``(3, clusters, data sets)``, in order of mean, from the best of a few starts."""
+    mass = masses(levels).astype(np.float32)
+    starts = [(0.02 + 0.96 * start[:, None]).astype(np.float32) for start in _starts(levels, count)]
+    trials = [
+        _expect_maximise(points, mass, np.broadcast_to(s, (count, *points.shape)), _TRIAL_STEPS)
+        for s in starts
+    ]
+    best = np.argmax([trial[0] for trial in trials], axis=0)
+    shares = np.stack([trial[1] for trial in trials])[best, :, np.arange(len(points))].swapaxes(0, 1)
+    fit = _expect_maximise(points, mass, np.ascontiguousarray(shares), _FINAL_STEPS)[2]
+    return np.take_along_axis(fit, fit[1].argsort(0)[None], axis=1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,12 +65,7 @@ class MixtureQuantiles(Quantiles):
         core, extra = super().encode(summary, block)
         location, spread = core[:, 0], np.exp(core[:, 1])
         points = ((block.domain.to_real(summary) - location[:, None]) / spread[:, None]).astype(np.float32)
-        mass, fits = masses(self._levels).astype(np.float32), []
-        for first in range(0, len(points), 512):
-            piece = points[first : first + 512]
-            tries = [_expect_maximise(piece, mass, start) for start in _starts(self._levels, self.clusters)]
-            likelihoods, found = map(np.stack, zip(*tries, strict=True))
-            fits.append(np.take_along_axis(found, likelihoods.argmax(0)[None, None, None], axis=0)[0])
+        fits = [_fit(points[i : i + 512], self._levels, self.clusters) for i in range(0, len(points), 512)]
         weight, mean, variance = np.concatenate(fits, axis=-1).astype(float)
         sd = spread * np.sqrt(variance)
         fitted = np.concatenate([weight[1:], mean, np.log(sd), location + spread * mean]).T

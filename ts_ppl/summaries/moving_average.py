@@ -24,6 +24,7 @@ class MovingAverage(TableSummary):
         centre: Subtract the mean. Leave it in if it is known to be zero.
     """
 
+    effort = 10
     order: int = 1
     centre: bool = True
 

@@ -20,7 +20,7 @@ from ts_ppl.summaries.autoregressive import memory
 from ts_ppl.summaries.base import Context, Part, TableSummary, standardise
 from ts_ppl.summaries.block import Block
 from ts_ppl.summaries.censored import CensoredQuantiles
-from ts_ppl.summaries.dynamics import CrossLags, Dynamics, Ends, is_linear_gaussian
+from ts_ppl.summaries.dynamics import CrossLags, Dynamics, Ends, LaggedRegression, is_linear_gaussian
 from ts_ppl.summaries.frequencies import atoms
 from ts_ppl.summaries.mixture import MixtureQuantiles
 
@@ -37,7 +37,7 @@ def default_parts(context: Context, is_smooth: Callable[[Block], bool]) -> list[
             chosen += _for_exchangeable(block, context, is_smooth)
         elif block.rows * block.columns <= _FEW_VALUES or (block.kind == "plain" and block.rows <= 256):
             chosen += [(Identity(), block)]
-            if block.kind != "plain" and block.rows >= 8:
+            if block.kind != "plain" and block.rows >= (16 if block.kind == "series" else 8):
                 chosen += _for_structured(block, context)
         else:
             chosen += _for_structured(block, context)
@@ -92,7 +92,7 @@ def _for_structured(block: Block, context: Context) -> Choice:
     table = block.domain.to_real(block.read(context.sample()))
     ar_order, ma_order = memory(table)
     chosen: Choice
-    if ma_order and (ar_order is None or ma_order < ar_order):
+    if ma_order and ma_order <= 4 and (ar_order is None or ma_order < ar_order):
         mean, sd, _ = standardise(table)
         # With zero mean, n * mean^2 / variance averages at most the sum of the 2q + 1 autocorrelations.
         centre = np.nanmean(block.rows * (mean / sd) ** 2) > 2 * ma_order + 1
@@ -102,8 +102,10 @@ def _for_structured(block: Block, context: Context) -> Choice:
     else:
         chosen = [(Autoregressive(method="burg"), block), (Ends(), block)]
         chosen += [(Spectrum(), block)] if block.width == 1 else []
-    if block.design is not None and block.design.size:
+    if block.design is not None or block.precision is not None:
         chosen += [(LeastSquares(), block)]
+    if block.design is not None and block.rows > 4 * block.design.shape[1] + 16:
+        chosen += [(LaggedRegression(), block)]
     if 1 < block.width <= _FEW_COLUMNS:
         chosen += [(CrossLags(), block)]
     if not is_linear_gaussian(block.read(context.sample()), block) and block.width <= _FEW_COLUMNS:

@@ -14,6 +14,7 @@ from ts_ppl.losses import Loss
 from ts_ppl.progress import progress
 from ts_ppl.regressors.algebra import Scaler
 from ts_ppl.regressors.base import Examples, Inputs, Task
+from ts_ppl.summaries.base import Applied
 from ts_ppl.two_stage.first_stage import FirstStage
 from ts_ppl.two_stage.sources import Source
 
@@ -39,6 +40,8 @@ class Collector:
         """How many data sets can be simulated in several seconds, judged by their size and not by the clock."""
         sizes = {site: len(ranks) for site, (_, ranks) in self.ranks.items()}
         cost = sum(self.source.cost(site, sizes.get(site)) for site in self.source.data_shapes)
+        tables = [part for part in self.first_stage.parts if isinstance(part, Applied)]
+        cost += int(sum(part.summary.effort * part.block.rows * part.block.columns for part in tables))
         return int(max(_VALUE_BUDGET / cost, 4000 if cost < 1e6 else 1000))
 
     def examples(self, count: int) -> Examples:

@@ -157,7 +157,8 @@ def _examined(
                 role = "noise" if block.normal and any(f in name for f in _NOISE_FIELDS) else "location"
                 found.setdefault(role, []).append(matrix if block.keep is None else matrix[block.keep])
     sites = [problem.sites[name] for name in block.sites]
-    linked = any(s.scanned or s.event_dim == len(s.shape) > 0 or s.parents & set(noise) for s in sites)
+    ordered = any(s.scanned or s.event_dim == len(s.shape) > 0 for s in sites)
+    linked = ordered or any(s.parents & set(noise) for s in sites)
     if block.stacked:
         linked = any(len(s.parents) != len(sites[0].parents) or s.parents != sites[0].parents for s in sites)
         if not linked and not found and len({site.family for site in sites}) == 1:
@@ -171,13 +172,15 @@ def _examined(
     if "location" in found:
         most = max(24, 2 * sum(problem.sites[name].size for name in targets))
         block = replace(block, design=span(np.concatenate(found["location"], axis=1)[:, :2048], most)[:, 1:])
-    if "noise" in found and not linked:
+    if "noise" in found and not ordered:
         log_scale = np.concatenate(found["noise"], axis=1)
         centred = log_scale - log_scale.mean(0)
         typical = np.median(centred, axis=1)
         block = replace(block, precision=np.exp(-2 * typical))
-        if not np.allclose(centred, typical[:, None], atol=1e-6):
-            block = replace(block, dispersion=span(log_scale[:, :2048], 12)[:, 1:])
+        # A random effect adds its variance to the known one, which bends the pattern.
+        bent = np.column_stack([typical, typical**2]) if linked else log_scale[:, :2048]
+        if linked or not np.allclose(centred, typical[:, None], atol=1e-6):
+            block = replace(block, dispersion=span(bent, 12)[:, 1:])
     return block
 
 
