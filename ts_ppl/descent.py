@@ -60,7 +60,7 @@ class _State(NamedTuple):
     variance: Weights
     left: Weights
     right: Weights
-    count: Any
+    steps: Any
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -73,7 +73,7 @@ def _run(
             state.weights, *(a if batch is None else a[batch] for a in arrays)
         )
         shrink = jnp.maximum(jnp.sqrt(sum(jnp.square(g).sum() for g in gradients)) / _CLIP, 1)
-        count, layers = state.count + 1, []
+        count, layers = state.steps + 1, []
         for gradient, (u, v), weights, momentum, variance, left, right in zip(
             gradients, bases, *state[:5], strict=True
         ):
@@ -88,7 +88,7 @@ def _run(
             weights = weights - rate * (u @ move @ v.T + decay * weights)
             left, right = _MEMORY * left + gradient @ gradient.T, _MEMORY * right + gradient.T @ gradient
             layers.append((weights, momentum, variance, left, right))
-        return _State(*map(list, zip(*layers, strict=True)), count), value
+        return _State._make([*map(list, zip(*layers, strict=True)), count]), value
 
     return jax.lax.scan(step, state, (rows, rates))
 
@@ -164,7 +164,7 @@ def descend(
                 if score < best + 0.002:  # of near equals, the later has had a lower rate and is less noisy
                     best, best_fit, weights, worse = min(score, best), fit, state.weights, 0
                 # While the rate is high the score wanders, so only a rise against a better fit counts.
-                worse += i >= _CHECK_EVERY and score > best + 0.02 and fit < best_fit - 0.02
+                worse += bool(i >= _CHECK_EVERY and score > best + 0.02 and fit < best_fit - 0.02)
                 if worse >= schedule.patience:
                     break
     return [np.asarray(matrix) for matrix in weights]

@@ -1,9 +1,11 @@
 """Random streams from the ``seed`` that public calls take: an int or a JAX key."""
 
+from typing import TypeAlias
+
 import jax
 import numpy as np
 
-Seed = int | np.integer | jax.Array | np.ndarray
+Seed: TypeAlias = int | np.integer | jax.Array | np.ndarray
 
 
 def generator(seed: Seed, *stream: int) -> np.random.Generator:

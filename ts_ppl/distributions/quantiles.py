@@ -95,7 +95,7 @@ def _route(distribution: dist.Distribution) -> tuple[int, Callable[[Any, Any], A
         return None
     if isinstance(distribution, dist.ExpandedDistribution):
         inner = _route(distribution.base_dist)
-        return inner and (inner[0], lambda d, p: inner[1](d.base_dist, p + jnp.zeros(d.batch_shape)))
+        return inner and (inner[0], lambda d, p: quantile(d.base_dist, p + jnp.zeros(d.batch_shape)))
     # A subclass that draws in its own way does not have its parent's quantiles.
     depth = _definer(distribution, "sample")
     sampler = type(distribution).__mro__[depth]

@@ -39,4 +39,12 @@ def sample(distribution: dist.Distribution, base: dist.Distribution, key: Any) -
         component = _unexpanded(base.component_distribution)
         if type(component).__module__ == dist.Normal.__module__ and quantile_cost(component) == 1:
             return _mixture(base, jax.random.uniform(key, shape))
+    if type(base) is dist.Poisson:
+        # JAX's sampler works in single precision, and its variance goes wrong at large rates.
+        small_key, large_key = jax.random.split(key)
+        z = jax.random.normal(large_key, shape, jnp.float32)
+        large = jnp.round(base.rate + z * base.rate**0.5 + (z**2 - 1) / 6).astype(int)
+        return jnp.where(
+            base.rate > 1e4, large, jax.random.poisson(small_key, jnp.minimum(base.rate, 1e4), shape)
+        )
     return distribution.sample(key)

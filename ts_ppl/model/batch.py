@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, ValuesView
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,27 +12,32 @@ import pandas as pd
 from pandas.api.typing import DataFrameGroupBy, SeriesGroupBy
 
 from ts_ppl.arrays import as_numbers
-from ts_ppl.errors import DataError, ReliabilityWarning
+from ts_ppl.errors import DataError, ModelError, ReliabilityWarning
 from ts_ppl.model.problem import Problem
 from ts_ppl.model.program import Observation, Program
+
+
+def _sizes(groups: SeriesGroupBy | DataFrameGroupBy) -> pd.Series:
+    sizes = groups.size()  # a table of keys and sizes if the group-by has as_index=False
+    return sizes.set_index(list(sizes.columns[:-1])).iloc[:, 0] if sizes.ndim == 2 else sizes
 
 
 def split(collection: Any) -> tuple[pd.Index | None, Any]:
     """The labels, if any, and a stacked array or a list with one entry per data set."""
     if isinstance(collection, SeriesGroupBy):
         # One sort of the whole column, not one Series for each of thousands of groups.
-        counts, codes = collection.size(), collection.ngroup().to_numpy(float, na_value=np.nan)
+        counts, codes = _sizes(collection), collection.ngroup().to_numpy(float, na_value=np.nan)
         values = as_numbers(collection.obj)
         values = collection.obj.to_numpy() if values is None else values
         counts = counts[counts > 0]
         parts = np.split(values[np.argsort(codes, kind="stable")], np.cumsum(counts.to_numpy()))
         return counts.index, parts[:-1]
     if isinstance(collection, DataFrameGroupBy):
-        counts = collection.size()
+        counts = _sizes(collection)
         return counts.index[counts > 0], [table for _, table in collection if len(table)]
     if isinstance(collection, Mapping):
         return pd.Index(list(collection)), list(collection.values())
-    if isinstance(collection, list | tuple | Iterator):
+    if isinstance(collection, list | tuple | Iterator | ValuesView):
         return None, list(collection)
     labels = collection.index if isinstance(collection, pd.DataFrame | pd.Series) else None
     if getattr(collection, "dims", None):
@@ -157,7 +162,7 @@ class Batch:
             while rows:
                 try:
                     groups.append(self._group(rows, arrays, invalid))
-                except DataError as error:
+                except (DataError, ModelError) as error:
                     invalid[rows[0]] = str(error)
                 taken = set(groups[-1].rows.tolist()) if groups else set()
                 rows = [i for i in rows if i not in taken and i not in invalid]

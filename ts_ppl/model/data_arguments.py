@@ -1,5 +1,6 @@
 """How the model's arguments become its observations, found by tracing it again with other values."""
 
+import contextlib
 import warnings
 from collections.abc import Iterator
 from dataclasses import replace
@@ -36,9 +37,9 @@ def plain_argument(problem: Problem, site: str) -> str | None:
     rng = np.random.default_rng(0)
     # Wild values, so that clipping, rounding, sorting or abs() cannot pass for the identity.
     probe = np.asarray(rng.normal(size=shape) * 10 ** rng.uniform(-3, 9, shape))
-    probes = [probe, -probe]
+    probes = [probe, -probe, np.abs(probe), np.asarray(rng.random(shape))]
     if problem.sites[site].discrete:
-        probes = [np.asarray(np.ceil(np.abs(probe)), int)]
+        probes = [np.asarray(np.ceil(np.abs(probe)), int), np.asarray(rng.integers(2, size=shape))]
     if problem.sites[site].observed:
         found = program.arguments.find(np.ndarray, pd.Series, list, tuple, int)
         paths = [path for path, value in found.items() if _same(value, problem.observed.get(site))]
@@ -46,14 +47,13 @@ def plain_argument(problem: Problem, site: str) -> str | None:
         paths = list(program.arguments.find(type(None)))
     observable = problem.sites[site].observed
     for path in paths:
-        try:
-            seen = [_seen(problem, path, value, site) for value in probes]
-        except Exception:
-            observable = True
-            continue
-        if all(_same(a, b) for a, b in zip(seen, probes, strict=True)):
+        seen = []
+        for value in probes:
+            with contextlib.suppress(Exception):  # the model may check its data, and reject a probe
+                seen.append((_seen(problem, path, value, site), value))
+        if seen and all(_same(*pair) for pair in seen):
             return path
-        observable |= seen[0] is not None
+        observable |= not seen or seen[0][0] is not None
     return None if observable else ""
 
 
@@ -88,7 +88,9 @@ def _nudged(values: np.ndarray, rows: int) -> np.ndarray:
 
 
 def _variants(value: Any, rows: int, by_column: bool) -> Iterator[Any]:
-    if isinstance(value, pd.DataFrame):
+    if isinstance(value, int):
+        yield value - 1 if value else 1
+    elif isinstance(value, pd.DataFrame):
         for column in value.select_dtypes(["number", "bool"]):
             table = value.copy()
             table[column] = _nudged(value[column].to_numpy(), rows)
@@ -117,6 +119,13 @@ def _effects(problem: Problem, path: str, value: Any) -> tuple[set[str], bool]:
         return set(problem.observed), True
 
 
+def _neighbours(values: np.ndarray) -> np.ndarray:
+    """Each pair of consecutive values as one number. A covariate may share single values with the data."""
+    flat = values.ravel().astype(float)
+    with np.errstate(all="ignore"):
+        return flat[:-1] + 1j * flat[1:]
+
+
 def reads_observations(problem: Problem) -> str | None:
     """A message if a prior or a sampling distribution is computed from the supplied data."""
     observed = problem.observed
@@ -126,7 +135,13 @@ def reads_observations(problem: Problem) -> str | None:
     rows = max(steps, *(len(values) if values.ndim else 1 for values in observed.values()))
     clean: set[str] = set()
     tainted: dict[str, tuple[str, Any]] = {}
-    for path, value in problem.program.arguments.find(np.ndarray, pd.Series, pd.DataFrame).items():
+    arguments = problem.program.arguments
+    counts = {
+        path: n
+        for path, n in arguments.find(int).items()
+        if any(_same(n, seen) for seen in observed.values())
+    }
+    for path, value in (arguments.find(np.ndarray, pd.Series, pd.DataFrame) | counts).items():
         for by_column in (False, True) if isinstance(value, np.ndarray) else (False,):
             found = [(v, *_effects(problem, path, v)) for v in _variants(value, rows, by_column)]
             for variant, sites, changes_law in found:
@@ -141,10 +156,10 @@ def reads_observations(problem: Problem) -> str | None:
             return _message(problem, site, f"argument {path}", program.laws(inputs))
     # Data from a closure cannot be nudged, but they show among the constants of the sites' laws.
     for site in observed.keys() - clean:
-        distinct = np.unique(observed[site])
+        distinct = np.unique(_neighbours(observed[site]))
         if not problem.sites[site].discrete and len(distinct) > 4:
             constants = problem.laws.constants(*problem.program.law_labels)
-            if any(np.isin(distinct, constant).mean() > 0.5 for constant in constants):
+            if any(np.isin(distinct, _neighbours(constant)).mean() > 0.5 for constant in constants):
                 return _message(problem, site, "the supplied data", None)
     return None
 
@@ -186,5 +201,5 @@ def _message(problem: Problem, site: str, source: str, nudged: Dependence | None
         )
     return (
         f"The distribution of site {site!r} reads {source}, not the values just drawn, so simulations would "
-        f"not follow the model. Write a recursion with scan:\n{_SCAN_FORM}\nKeep the data out of the priors"
+        f"not follow the model. Write a recursion with scan:\n{_SCAN_FORM}\nPass a total such as y.sum() as its own argument, keep the data out of the priors"
     )

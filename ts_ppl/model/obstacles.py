@@ -63,7 +63,12 @@ def simulation_obstacles(problem: Problem) -> Iterator[str]:
                     f"Site {site.name!r}: {site.family.__name__}.sample does not draw random values. "
                     f"Implement it with the key that it is given, {_INSTEAD}"
                 )
-    if reason := reads_observations(problem):
+    if program.laws(problem.inputs).digest(*program.law_labels) != problem.fingerprint:
+        yield (
+            f"The law of site {problem.data_sites[0]!r} changes from one run of the model to the next, as with "
+            "numpy.random, which compiled code would freeze. Draw all noise with numpyro.sample."
+        )
+    elif reason := reads_observations(problem):
         yield f"{reason}, {_INSTEAD}"
 
 

@@ -44,7 +44,7 @@ def local_sites(program: Program) -> list[Site]:
         return any(
             plate == rows.dims[0] if plate and rows.dims[0] else 0 <= site.shape[0] - rows.shape[0] <= lags
             for rows in data
-            for lags in [rows.shape[0] // 10]
+            for lags in [0 if rows.sampled and rows.shape[0] < 100 else min(rows.shape[0] // 10, 20)]
         )
 
     return [site for site in program.of_kind("latent", "deterministic") if is_local(site)]

@@ -1,5 +1,6 @@
 """What one abstract trace tells about each site of a model."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -43,6 +44,7 @@ class Site:
     derived_observation: bool = False  # obs= holds a function of latent sites
     open_bounds: tuple[bool, bool] = (False, False)
     joint: str = ""
+    footprint: int = 0  # about how many values one draw takes, such as a score for each category
 
     @property
     def size(self) -> int:
@@ -113,6 +115,7 @@ def _describe(message: Message, trace: Trace, data: Sequence[str]) -> dict[str, 
     if is_factor(message):
         return fields | {"kind": "factor", "family": type(base)}
     scanned = len(shape) > message["infer"]["step_ndim"]
+    largest = max((np.size(leaf) for leaf in jax.tree.leaves(base)), default=0)
     own_axes = len(base.shape())
     repeated = len(shape) > own_axes or (len(shape) > base.event_dim and base.batch_shape[0] == 1)
     return fields | {
@@ -130,6 +133,8 @@ def _describe(message: Message, trace: Trace, data: Sequence[str]) -> dict[str, 
         "subsampled": any("subsampled" in trace.get(f.name, ()) for f in message["cond_indep_stack"]),
         "open_bounds": _open_bounds(fn),
         "joint": _joint(fn),
+        "footprint": largest
+        + math.prod(shape) * (1 if base.event_dim else max(largest // math.prod(base.batch_shape), 1)),
     }
 
 

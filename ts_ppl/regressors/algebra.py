@@ -24,6 +24,16 @@ class Scaler:
         least, low, centre, high, most = ordered[:, ranks].T
         noise = 1e-13 * np.abs(centre) + 1e-140
         scale = np.where(high - low > noise, (high - low) / 2.56, (most - least) / 6)
+        # A column that spans many orders of magnitude is measured from its densest part, in that part's units.
+        reach = max(ordered.shape[1] // 20, 1)
+        widths = ordered[:, reach:] - ordered[:, :-reach] if ordered.shape[1] > 1 else ordered
+        start = widths.argmin(1)[:, None]
+        width, mode = np.take_along_axis(widths, start, 1)[:, 0], np.take_along_axis(ordered, start, 1)[:, 0]
+        wild = (width > 1e-13 * np.abs(mode) + 1e-100) & (width < 1e-9 * scale)
+        centre, scale = (
+            np.where(wild, mode, centre),
+            np.where(wild, np.maximum(8 * width, 1e-130 * (most - least)), scale),
+        )
         columns = np.flatnonzero(most - least > noise)
         return cls(columns, centre[columns], scale[columns])
 
@@ -36,7 +46,7 @@ class Scaler:
 
     def squashed(self, matrix: np.ndarray) -> np.ndarray:
         """Scaled, with logarithmic tails, in single precision."""
-        return squash(np.clip(self(matrix), -1e30, 1e30).astype(np.float32))
+        return squash(np.clip(self(matrix), -1e9, 1e9).astype(np.float32))
 
 
 def with_intercept(*matrices: np.ndarray) -> np.ndarray:

@@ -76,14 +76,14 @@ class Pilot(Step):
         if not self.link.is_identity:
             real = np.where(centre == (held := np.clip(centre, self.low, self.high)), real, self.link(held))
             scale = (self.link.inverse(real + scale)[0] - self.link.inverse(real - scale)[0]) / 2
-        scale = np.minimum(np.maximum(scale, np.abs(centre) * 1e-15 + 1e-150), self.high - self.low)
+        scale = np.maximum(np.minimum(scale, self.high - self.low), np.abs(centre) * 1e-15 + 1e-150)
         return Guess(centre, scale, centre)
 
 
 def _modesty(design: np.ndarray) -> np.ndarray:
     """Weights for a first fit. Before any scale is known, rows with huge features are the ones to distrust."""
     sizes = np.abs(design[:: -(-len(design) // 1000)])
-    ordinary = np.maximum(4 * np.quantile(sizes, 0.25, axis=0), 1e-12)
+    ordinary = np.maximum(4 * np.quantile(sizes, 0.25, axis=0), 1e-12).clip(max=1)
     ordinary[(sizes == 0).mean(0) > 0.1] = 1.0
     return 1 / (1 + np.square(np.clip(design / ordinary, -1e100, 1e100)).mean(1))
 
@@ -178,12 +178,12 @@ def _choose(
             scores[i, j] = fitter.fit(real, 0.1)[2] - examples.mean(np.log(candidate.inverse(real)[1]))
     # Values on a bound, as of a discrete target, would give a log link a boundless likelihood.
     scores[:, 1:, ((examples.targets == task.low) | (examples.targets == task.high)).mean(0) > 0.01] = -np.inf
-    form, best = np.divmod(
+    best_form, best = np.divmod(
         np.nan_to_num(scores, nan=-np.inf).reshape(-1, len(task.low)).argmax(0), len(links)
     )
     if len(forms) > 1:
         own = groups[Encoded()]
-        groups = groups | {Encoded(): own[form[own] == 0], squashed: own[form[own] == 1]}
+        groups = groups | {Encoded(): own[best_form[own] == 0], squashed: own[best_form[own] == 1]}
     ends = (np.choose(best, ends) for ends in ([k.low for k in links], [k.high for k in links]))
     return {features: own for features, own in groups.items() if len(own)}, Link(*ends)
 

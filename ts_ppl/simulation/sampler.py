@@ -100,7 +100,9 @@ class Sampler:
     @property
     def values_per_draw(self) -> int:
         sites = self.problem.sites.values()
-        sizes = (len(self.ranks[s.name][1]) if s.name in self.ranks else s.size for s in sites if s.sampled)
+        sizes = (
+            len(self.ranks[s.name][1]) if s.name in self.ranks else s.footprint for s in sites if s.sampled
+        )
         return max(
             sum(sizes), sum(s.size for s in sites if s.name in self.names and s.name not in self.ranks)
         )

@@ -1,7 +1,7 @@
 """What every first stage has in common."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -36,6 +36,7 @@ class Context:
     examples: Callable[[int], tuple[np.ndarray, Data]]
     score: Callable[[Any], Callable[[Data], np.ndarray]]
     seed: int
+    masks: Mapping[str, np.ndarray]
 
 
 class Part(ABC):
@@ -160,8 +161,8 @@ def standardise(table: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 
 
 def correlations(standard: np.ndarray) -> np.ndarray:
-    """Correlations between standardised columns: all pairs of up to 16, and near neighbours of more."""
+    """Correlations between standardised columns: all pairs of up to 32, and near neighbours of more."""
     columns, rows = standard.shape[1:]
-    if columns <= 16:
+    if columns <= 32:
         return (standard @ standard.mT / rows)[:, *np.triu_indices(columns, 1)]
     return np.concatenate([np.vecdot(standard[:, k:], standard[:, :-k]) / rows for k in (1, 2)], axis=1)

@@ -27,6 +27,7 @@ class Block:
         precision: Known relative weights of the rows.
         normal: The noise is known to be Gaussian.
         limits: Values ``(columns, rows or 1)`` at which the data are censored.
+        whole: The values should be kept whole, if they are not too many.
         clusters: The number of components, if the rows come from a mixture.
         view: Read the columns as they are, as one pool, or reduced along each row.
     """
@@ -43,6 +44,7 @@ class Block:
     precision: np.ndarray | None = None
     normal: bool = False
     clusters: int = 1
+    whole: bool = False
     limits: tuple[np.ndarray, ...] = ()
     view: View = "columns"
 

@@ -106,3 +106,14 @@ class LaggedRegression(TableSummary):
         innovations = left[..., :1, :] - lags @ left[..., 1:, :]
         coefficients = on_design[..., :1, :] - lags @ on_design[..., 1:, :]
         return side_by_side(lags, coefficients, log_spread(innovations.std(-1)))
+
+
+@dataclass(frozen=True, eq=False)
+class PooledLags(TableSummary):
+    """Autocorrelations pooled over the columns of a panel, about each column's mean and about the common one."""
+
+    def reduce(self, table: np.ndarray, block: Block) -> np.ndarray:
+        real, lags = block.domain.to_real(table), range(1, min(5, block.rows))
+        common = standardise(real.reshape(len(real), 1, -1))[2].reshape(real.shape)
+        own = standardise(real)[2]
+        return np.concatenate([autocorrelations(values, lags).mean(1) for values in (own, common)], axis=1)

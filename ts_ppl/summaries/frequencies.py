@@ -41,8 +41,9 @@ class Frequencies(TableSummary):
         return replace(self, values=np.sort(found if finite else found[:_MOST_COUNTS]))
 
     def reduce(self, table: np.ndarray, block: Block) -> np.ndarray:
-        counts = np.empty((*table.shape[:2], np.size(self.values)))
-        for i, value in enumerate(np.asarray(self.values)):
+        values = np.asarray(self.values)
+        counts = np.empty((*table.shape[:2], len(values)))
+        for i, value in enumerate(values):
             counts[..., i] = np.count_nonzero(equal(table, value), axis=-1)
         return side_by_side(counts / table.shape[-1])
 

@@ -21,17 +21,26 @@ class Function(Summary):
     function: Callable[[Any], Any]
 
     def attach(self, context: Context) -> list[Part]:
-        return [FunctionPart(self.function, tuple(context.sites))]
+        return [FunctionPart(self.function, tuple(context.sites), dict(context.masks))]
 
 
 @dataclass(frozen=True, eq=False)
 class FunctionPart(Part):
     function: Callable[[Any], Any]
     sites: tuple[str, ...]
+    masks: dict[str, np.ndarray]
 
     @property
     def description(self) -> str:
         return getattr(self.function, "__name__", type(self.function).__name__)
+
+    def _visible(self, site: str, values: Any) -> np.ndarray:
+        """The values in double precision, without the rows or entries that a mask hides."""
+        values = as_numbers(values)
+        if site not in self.masks:
+            return values
+        by_row = self.masks[site].reshape(len(self.masks[site]), -1)
+        return values[:, by_row[:, 0] if (by_row == by_row[:, :1]).all() else self.masks[site]]
 
     def _one(self, data: Data) -> Any:
         return self.function(data[self.sites[0]] if len(self.sites) == 1 else dict(data))
@@ -41,7 +50,7 @@ class FunctionPart(Part):
         return jax.jit(jax.vmap(lambda data: jax.numpy.asarray(self._one(data))))
 
     def summarise(self, data: Data) -> np.ndarray:
-        data = {site: data[site] for site in self.sites}
+        data = {site: self._visible(site, data[site]) for site in self.sites}
         count = len(data[self.sites[0]])
         with jax.enable_x64(True):
             try:

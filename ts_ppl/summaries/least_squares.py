@@ -46,6 +46,7 @@ class LeastSquares(TableSummary):
 
     design: Any = None
     basis: np.ndarray | None = None
+    inverse: np.ndarray | None = None  # of the basis, with its rows weighted
 
     def fitted(self, block: Block, context: Context | None) -> Self:
         design = block.design
@@ -58,7 +59,10 @@ class LeastSquares(TableSummary):
                 return replace(self, design=design)
         elif design is None and (context is None or block.kind == "plain"):
             raise ModelError(f"No model gives a design for {block.name!r}. Pass one: LeastSquares(design).")
-        return replace(self, design=None, basis=np.ones((block.rows, 1)) if design is None else span(design))
+        basis = np.ones((block.rows, 1)) if design is None else span(design)
+        return replace(
+            self, design=None, basis=basis, inverse=np.linalg.pinv(basis * _root(block)[:, None]).T
+        )
 
     def reduce(self, table: np.ndarray, block: Block) -> np.ndarray:
         if self.basis is None:
@@ -74,9 +78,12 @@ class LeastSquares(TableSummary):
             logistic = [_logistic(table - block.domain.low - 0.5, basis)] if basis.shape[1] <= 16 else []
             return [_times(table, basis / rows), *logistic], [correlations(standardise(table)[2])[:, None]]
         real = block.domain.to_real(table)
-        root = np.ones(rows) if block.precision is None else np.sqrt(block.precision)
-        coefficients = _times(real, np.linalg.pinv(basis * root[:, None]).T * root[:, None])
+        root, inverse = _root(block), np.asarray(self.inverse)
+        coefficients = _times(real if block.precision is None else real * root, inverse)
         parts = [coefficients]
+        if block.domain.discrete and (top := (block.domain.high - block.domain.low).max()) <= 16:
+            # The values may be labels of categories, whose order and spacing mean nothing.
+            parts += [_times(table - block.domain.low == k + 0.5, basis / rows) for k in range(int(top))]
         if block.domain.discrete:
             # Counts have a variance that follows the mean; their sufficient statistics are on their own scale.
             weights = 1 / (1 / (table - block.domain.low) + 1 / (block.domain.high - table))
@@ -96,7 +103,7 @@ class LeastSquares(TableSummary):
             )
         if not block.normal:
             parts += _robust(
-                real * root, coefficients, basis * root[:, None], 0 if block.domain.discrete else 6
+                real * root, coefficients, basis * root[:, None], inverse, 0 if block.domain.discrete else 6
             )
         for limit in block.limits:
             parts += [_times(equal(table, limit).astype(float), basis / rows)]
@@ -107,6 +114,10 @@ class LeastSquares(TableSummary):
         return block.label(["level", *(f"regression coefficient {k}" for k in range(1, count))][:count], 1)
 
 
+def _root(block: Block) -> np.ndarray:
+    return np.ones(block.rows) if block.precision is None else np.sqrt(block.precision)
+
+
 def _times(table: np.ndarray, matrix: np.ndarray) -> np.ndarray:
     """``table @ matrix`` as one large product, which is much faster than a stack of small ones."""
     return (table.reshape(-1, table.shape[-1]) @ matrix).reshape(*table.shape[:-1], -1)
@@ -115,8 +126,11 @@ def _times(table: np.ndarray, matrix: np.ndarray) -> np.ndarray:
 def _solve(weights: np.ndarray, basis: np.ndarray, right: np.ndarray, ridge: float) -> np.ndarray:
     """For each data set, the solution of the normal equations with these weights on the rows."""
     size = basis.shape[1]
-    gram = _times(weights, (basis[:, :, None] * basis[:, None]).reshape(len(basis), -1))
-    gram = np.nan_to_num(gram).reshape(*gram.shape[:-1], size, size) + ridge * np.eye(size)
+    if len(weights) > size:
+        gram = _times(weights, (basis[:, :, None] * basis[:, None]).reshape(len(basis), -1))
+    else:
+        gram = (basis.T * weights[..., None, :]) @ basis
+    gram = np.nan_to_num(gram).reshape(*weights.shape[:-1], size, size) + ridge * np.eye(size)
     return np.linalg.solve(gram, right[..., None])[..., 0]
 
 
@@ -155,10 +169,11 @@ def _heteroscedastic(
     return [log_variance, *fit]
 
 
-def _robust(values: np.ndarray, coefficients: np.ndarray, basis: np.ndarray, steps: int) -> list[np.ndarray]:
+def _robust(
+    values: np.ndarray, coefficients: np.ndarray, basis: np.ndarray, inverse: np.ndarray, steps: int
+) -> list[np.ndarray]:
     """A fit that resists outliers, and the spread and the quantiles of its residuals."""
     ranks = np.round(_LEVELS * (values.shape[-1] - 1)).astype(int)
-    inverse = np.linalg.pinv(basis).T
 
     def examine(coefficients: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         residuals = values - _times(coefficients, basis.T)

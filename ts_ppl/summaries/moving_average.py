@@ -1,6 +1,7 @@
 """A moving-average fit: the first stage for series whose memory ends after a few steps."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from scipy import fft, ndimage
@@ -51,7 +52,7 @@ class MovingAverage(TableSummary):
         own = summary.reshape(len(summary), block.width, -1)
         log_variance, cepstrum = own[..., self.order + 1], own[..., self.order + 2 : 2 * self.order + 2]
         # The MA coefficients are the power series of the exponential of the cepstrum.
-        series = [np.ones_like(log_variance)]
+        series: list[Any] = [np.ones_like(log_variance)]
         for k in range(1, self.order + 1):
             series.append(sum(j * cepstrum[..., j - 1] * series[k - j] for j in range(1, k + 1)) / (2 * k))
         return Encoding(summary, side_by_side(np.exp(log_variance / 2), *series[2:]))

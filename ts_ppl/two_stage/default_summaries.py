@@ -20,7 +20,14 @@ from ts_ppl.summaries.autoregressive import memory
 from ts_ppl.summaries.base import Context, Part, TableSummary, standardise
 from ts_ppl.summaries.block import Block
 from ts_ppl.summaries.censored import CensoredQuantiles
-from ts_ppl.summaries.dynamics import CrossLags, Dynamics, Ends, LaggedRegression, is_linear_gaussian
+from ts_ppl.summaries.dynamics import (
+    CrossLags,
+    Dynamics,
+    Ends,
+    LaggedRegression,
+    PooledLags,
+    is_linear_gaussian,
+)
 from ts_ppl.summaries.frequencies import atoms
 from ts_ppl.summaries.mixture import MixtureQuantiles
 
@@ -35,7 +42,7 @@ def default_parts(context: Context, is_smooth: Callable[[Block], bool]) -> list[
     for block in context.blocks:
         if block.kind == "iid":
             chosen += _for_exchangeable(block, context, is_smooth)
-        elif block.rows * block.columns <= _FEW_VALUES or (block.kind == "plain" and block.rows <= 256):
+        elif block.rows * block.columns <= (256 if block.whole or block.kind == "plain" else _FEW_VALUES):
             chosen += [(Identity(), block)]
             if block.kind != "plain" and block.rows >= (16 if block.kind == "series" else 8):
                 chosen += _for_structured(block, context)
@@ -86,7 +93,8 @@ def _for_structured(block: Block, context: Context) -> Choice:
     if block.kind == "plain":
         return [(Quantiles(), block), (Moments(), block)]
     if block.width > _FEW_COLUMNS * 4:
-        return [(Moments(2), block), *_across_columns(block)]
+        lags: Choice = [(PooledLags(), block)] if block.kind == "series" else []
+        return [(Moments(2), block), *_across_columns(block), *lags]
     if block.kind == "design" or block.rows < 8:
         return [(LeastSquares(), block)]
     table = block.domain.to_real(block.read(context.sample()))

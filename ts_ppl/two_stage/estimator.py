@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ts_ppl.errors import DataError, ReliabilityWarning
+from ts_ppl.errors import DataError, FitError, ReliabilityWarning
 from ts_ppl.estimate import Estimate, Intervals
 from ts_ppl.labels import entry_names, flatten, unflatten
 from ts_ppl.losses import Loss
@@ -61,6 +61,11 @@ class Estimator:
         task = task.limited(16_000)
         held = task.held_out
         guess, held_guess = rule.predict(task.training.inputs), rule.predict(held.inputs)
+        if not all(np.isfinite(part).all() for part in held_guess):
+            raise FitError(
+                "The second stage gives NaN or infinite estimates on held-out simulations. The simulated "
+                "values span too many orders of magnitude: narrow the priors, or model the logs."
+            )
         errors = np.abs(
             flatten(support.project(held_guess.point, held_guess.scale), support.shapes) - held.targets
         )
@@ -232,6 +237,11 @@ class Estimator:
         loss = getattr(self.loss, "__name__", None) or repr(self.loss).removesuffix("()")
         return {
             "data": ", ".join(f"{site} {shape}" for site, shape in list(self.reader.shapes.items())[:6]),
+            **(
+                {"nuisance": f"{', '.join(record['nuisance'])} (name in targets= to estimate)"}
+                if record["nuisance"]
+                else {}
+            ),
             "first stage": self.first_stage.description,
             "second stage": self.rule.description,
             "objective": f"{record['risk']} risk, {loss} loss",

@@ -82,7 +82,7 @@ def model_blocks(problem: Problem, targets: Sequence[str], draws: Callable[[], D
         cells = len(block.sites) == 1 and len(first.shape) > 1 and first.sampled and not first.event_dim
         if block.kind != "plain" and not _plainly_iid(problem, block):
             block = _examined(problem, block, targets, draws())
-        if cells and (block.kind == "design" or (block.kind == "plain" and block.keep is not None)):
+        if cells and (block.kind == "design" or (block.kind == "plain" and block.rows > 1)):
             keep = masks[first.name].ravel() if first.name in masks else None
             block = Block(block.sites, first.size if keep is None else int(keep.sum()), keep=keep)
             block = _examined(
@@ -154,8 +154,8 @@ def _examined(
             laws = [{key: _per_cell(leaf, cells) for key, leaf in laws[0].items()}]
         for law in laws:
             for name, matrix in curves(law, rows).items():
-                role = "noise" if block.normal and any(f in name for f in _NOISE_FIELDS) else "location"
-                found.setdefault(role, []).append(matrix if block.keep is None else matrix[block.keep])
+                for role in _roles(name, block):
+                    found.setdefault(role, []).append(matrix if block.keep is None else matrix[block.keep])
     sites = [problem.sites[name] for name in block.sites]
     ordered = any(s.scanned or s.event_dim == len(s.shape) > 0 for s in sites)
     linked = ordered or any(s.parents & set(noise) for s in sites)
@@ -163,6 +163,8 @@ def _examined(
         linked = any(len(s.parents) != len(sites[0].parents) or s.parents != sites[0].parents for s in sites)
         if not linked and not found and len({site.family for site in sites}) == 1:
             return block
+    if cells and not linked and not found:
+        return block
     block = replace(block, kind="series" if linked else "design")
     if linked and "location" in found:
         # A recursion's start-up leaves faint curves that are no design.
@@ -180,8 +182,18 @@ def _examined(
         # A random effect adds its variance to the known one, which bends the pattern.
         bent = np.column_stack([typical, typical**2]) if linked else log_scale[:, :2048]
         if linked or not np.allclose(centred, typical[:, None], atol=1e-6):
-            block = replace(block, dispersion=span(bent, 12)[:, 1:])
+            found.setdefault("shape", []).append(bent)
+    if "shape" in found and not ordered:
+        block = replace(block, dispersion=span(np.concatenate(found["shape"], axis=1)[:, :4096], 12)[:, 1:])
     return block
+
+
+def _roles(parameter: str, block: Block) -> list[str]:
+    """Does a parameter move the data, scale their noise, or change their shape and so perhaps both?"""
+    additive = block.normal or not (np.isfinite(block.domain.low).any() or block.domain.discrete)
+    if additive and any(field in parameter for field in _NOISE_FIELDS):
+        return ["noise"]
+    return ["location", "shape"] if "concentration" in parameter or "df:" in parameter else ["location"]
 
 
 def _per_cell(leaf: np.ndarray, cells: tuple[int, ...]) -> np.ndarray:
@@ -243,6 +255,8 @@ def _tested(block: Block, table: np.ndarray) -> Block:
     scores = np.abs(gap.mean(0)) / (gap.std(0) + 1e-12) * count**0.5
     if scores.max() < 5.5 and own_top < 1.3 * null_top:
         return block
+    # Rows that each have a law of their own may be unrelated features, which only the values themselves keep.
+    block = replace(block, whole=bool(np.median(scores[-min(2000, 2 * block.columns * rows) :]) > 3))
     centred = table - table.mean(-1, keepdims=True)
     flat = centred.reshape(-1, rows)[:2048]
     return replace(block, kind="series", design=span(flat.T, 16)[:, 1:] if own_top > 2 * null_top else None)

@@ -1,5 +1,6 @@
 """Turns whatever the user holds into checked data for an estimator."""
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -31,7 +32,13 @@ class DataSets(NamedTuple):
 def design_digest(problem: Problem, targets: Sequence[str]) -> str:
     """Equal for two problems if one estimator of ``targets`` serves both."""
     derived = [(name, "law") for name in targets if name in problem.sites and not problem.sites[name].sampled]
-    return problem.laws.digest(*problem.program.law_labels, *derived)
+    inputs, laws = problem.inputs, problem.laws
+    for path in (path for path, array in problem.inputs.items() if array.dtype.kind == "i"):
+        # Whole numbers are the same design whether they are held as ints or floats; indices must stay ints.
+        with contextlib.suppress(Exception):
+            widened = inputs | {path: inputs[path].astype(float)}
+            laws, inputs = problem.program.laws(widened), widened
+    return laws.digest(*problem.program.law_labels, *derived)
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,6 +57,7 @@ class Reader:
     masks: dict[str, np.ndarray] = field(default_factory=dict)
     targets: tuple[str, ...] = ()
     digest: str | None = None
+    has_design: bool = False
 
     @classmethod
     def for_problem(cls, problem: Problem, targets: Sequence[str]) -> "Reader":
@@ -61,6 +69,7 @@ class Reader:
             data_masks(problem),
             tuple(targets),
             design_digest(problem, targets),
+            any(constant.size > 1 for name in sites for constant in problem.laws.constants((name, "law"))),
         )
 
     def one(self, data: Any) -> dict[str, np.ndarray]:
@@ -71,7 +80,7 @@ class Reader:
             self.require_design(data)
             data = {name: data.observed[name] for name in self.shapes}
         elif isinstance(data, pd.DataFrame) and self.shapes.keys() <= set(data.columns):
-            data = {name: data[name] for name in self.shapes}
+            data = self._table_columns(data)
         elif not isinstance(data, Mapping):
             data = {self._bare_site(): data}
         data = self._by_site(data)
@@ -80,6 +89,15 @@ class Reader:
                 f"The data name {list(data)}, but the data sites are {list(self.shapes)}. Use those names."
             )
         return {name: self._shaped(name, data[name]) for name in self.shapes}
+
+    def _table_columns(self, table: pd.DataFrame) -> dict[str, Any]:
+        """The sites' columns, unless the model could read the table in another way."""
+        if None in self.arguments.values() or (self.has_design and table.shape[1] > len(self.shapes)):
+            raise DataError(
+                f"A table could be misread for sites {list(self.shapes)}: the model transforms its data or has "
+                "covariates. Pass model.bind(...), so that both are applied and checked."
+            )
+        return {name: table[name] for name in self.shapes}
 
     def _by_site(self, data: Mapping[Any, Any]) -> dict[Any, Any]:
         """A site with ``obs_mask`` goes by the user's name for it too."""
@@ -106,7 +124,9 @@ class Reader:
             )
         if not array.size:
             raise DataError(f"Site {site!r}: the data are empty. Pass values of shape {shape}.")
-        if array.size == 1 == np.prod(shape):
+        if array.size == 1 == np.prod(shape) or (
+            isinstance(values, pd.DataFrame) and array.shape == (*shape, 1)
+        ):
             return array.reshape(shape)
         self._require_shape(site, array.shape)
         return array

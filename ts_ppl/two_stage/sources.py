@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from copy import copy
 from dataclasses import replace
+from types import MappingProxyType
 from typing import Any, Self
 
 import numpy as np
@@ -17,6 +18,7 @@ from ts_ppl.model.data_arguments import reads_data
 from ts_ppl.model.obstacles import require_simulation
 from ts_ppl.model.problem import Problem
 from ts_ppl.model.roles import local_sites
+from ts_ppl.model.sites import bounds
 from ts_ppl.model.structure import law_facts
 from ts_ppl.seeds import entropy, generator
 from ts_ppl.simulation import Simulations
@@ -24,7 +26,7 @@ from ts_ppl.simulation.sampler import Chunk, Sampler, order_statistic_cost
 from ts_ppl.summaries.base import Context
 from ts_ppl.summaries.block import Block, Data
 from ts_ppl.two_stage.first_stage import FirstStage, Ranks
-from ts_ppl.two_stage.layout import model_blocks, recorded_blocks
+from ts_ppl.two_stage.layout import data_masks, model_blocks, recorded_blocks
 from ts_ppl.two_stage.score import score_function
 
 _SAMPLE_VALUES = 2**22
@@ -65,6 +67,7 @@ class Source(ABC):
     data_shapes: dict[str, tuple[int, ...]]
     data_domains: dict[str, Domain]
     blocks: list[Block]
+    proposal: Mapping[str, Any] = MappingProxyType({})
     available: int | None = None
     seed: int
 
@@ -75,6 +78,20 @@ class Source(ABC):
     def shortcuts(self, first_stage: FirstStage) -> Ranks:
         """The sites whose order statistics can be had without their samples."""
         return {}
+
+    def supports(self) -> tuple[dict[str, Domain], set[str]]:
+        """The known supports of the targets, and the targets for which those are known to be tight."""
+        if self.problem is None:
+            return {}, set()
+        domains = {name: self.problem.domain(name) for name in self.shapes}
+        for name in self.proposal.keys() & domains.keys():
+            own, (low, high) = domains[name], bounds(self.proposal[name])
+            if np.any(low < own.low) or np.any(high > own.high):
+                domains[name] = Domain(np.asarray(low, float), np.asarray(high, float), discrete=own.discrete)
+        sites = self.problem.sites
+        return domains, {
+            name for name in domains if sites[name].sampled and not any(sites[name].moving_bounds)
+        }
 
     def is_smooth(self, block: Block) -> bool:
         """Is the block known to hold i.i.d. draws of one continuous distribution?"""
@@ -108,6 +125,7 @@ class Source(ABC):
             examples,
             functools.partial(score_function, self.problem, self.seed),
             self.seed,
+            data_masks(self.problem) if self.problem else {},
         )
 
 
@@ -120,7 +138,7 @@ class ModelSource(Source):
         self, problem: Problem, seed: int, proposal: Mapping[str, Any] | None = None, repeats: int = 1
     ):
         require_simulation(problem)
-        self.problem, self.seed = problem, seed
+        self.problem, self.seed, self.proposal = problem, seed, _checked(proposal or {}, problem)
         targets = training_targets(problem)
         self.shapes = {name: problem.sites[name].shape for name in targets}
         self.data_shapes = {name: problem.sites[name].shape for name in problem.data_sites}
@@ -134,7 +152,7 @@ class ModelSource(Source):
             tuple(dict.fromkeys([*targets, *latents, *(s.name for s in problem.program.of_kind("data"))])),
             # Its own stream, so that ts.simulate with the same seed gives data that training has not seen.
             entropy(seed, 1),
-            proposal=_checked(proposal or {}, problem),
+            proposal=self.proposal,
             repeats=repeats,
             shared=tuple(n for n in latents if n not in nuisance or n in needed or n in (proposal or {})),
         )
@@ -152,7 +170,7 @@ class ModelSource(Source):
         source = copy(self)
         source.shapes = shapes
         names = tuple(dict.fromkeys([*shapes, *self.data_shapes]))
-        source._sampler = replace(self._sampler, names=names, given=given, entropy=stream)
+        source._sampler = replace(self._sampler, names=names, given=given, entropy=stream, proposal={})
         return source
 
     def cost(self, site: str, statistics: int | None) -> int:

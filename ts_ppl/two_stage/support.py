@@ -1,6 +1,6 @@
 """Keeps estimates inside the parameters' support."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from itertools import combinations, pairwise
 
@@ -35,7 +35,9 @@ class Support:
     offsets: np.ndarray
 
     @classmethod
-    def fit(cls, shapes: Shapes, domains: Mapping[str, Domain], targets: np.ndarray) -> "Support":
+    def fit(
+        cls, shapes: Shapes, domains: Mapping[str, Domain], tight: Collection[str], targets: np.ndarray
+    ) -> "Support":
         own = {name: domains.get(name, Domain()) for name in shapes}
         low, high = (
             flatten(
@@ -45,7 +47,8 @@ class Support:
             for end in ("low", "high")
         )
         columns = np.ascontiguousarray(targets[:50_000].T)
-        for j, values in enumerate(columns):
+        loose = flatten({name: np.full(shape, name not in tight) for name, shape in shapes.items()}, shapes)
+        for j, values in ((j, columns[j]) for j in np.flatnonzero(loose)):
             for sign, ends in ((1, low), (-1, high)):
                 if np.isinf(ends[j]) and (edge := _edge(sign * values)):
                     ends[j] = sign * (sign * targets[:, j]).min()
@@ -59,7 +62,7 @@ class Support:
             for a, b in ((1, -1), (-1, 1), (1, 1), (-1, -1)):
                 edge = _edge(a * columns[i] + b * columns[j])
                 corner = (a * columns[i]).min() + (b * columns[j]).min()
-                if edge and edge[0] - corner > 5 * edge[1]:
+                if (loose[i] or loose[j]) and edge and edge[0] - corner > 5 * edge[1]:
                     normals.append(a * np.eye(count)[i] + b * np.eye(count)[j])
                     offsets.append(edge[0])
         return cls(dict(shapes), own, low, high, np.reshape(normals, (-1, count)), np.array(offsets))

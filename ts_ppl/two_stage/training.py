@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, Literal
 
+import numpy as np
+
 from ts_ppl.domain import Domain
 from ts_ppl.errors import DataError
 from ts_ppl.limits import require_count
@@ -89,7 +91,7 @@ def train(
     if minimax and isinstance(source, Problem) and simulations is None:
         # Repeats serve the constraints. The Bayes rule underneath learns more from distinct draws.
         draws, each = bayes_draws(num_simulations, repeats), 1
-    with single_blas():
+    with single_blas(), np.errstate(all="ignore"):  # the result is checked instead
         pairs = _source(source, simulations, proposal, each, entropy(seed))
         check_loss(loss, pairs.shapes)
         context = pairs.context()
@@ -109,7 +111,11 @@ def train(
             reader, first_stage, collector.names, rule, task, support, false_alarm
         )
     record = {"simulations": sum(c.count for c in collectors), "dropped": sum(c.dropped for c in collectors)}
-    return replace(estimator, training=record | {"risk": risk, "seconds": time.perf_counter() - started})
+    nuisance = [name for name in problem.targets if name not in pairs.shapes] if problem else []
+    return replace(
+        estimator,
+        training=record | {"nuisance": nuisance} | {"risk": risk, "seconds": time.perf_counter() - started},
+    )
 
 
 def _fit_bayes(
@@ -118,8 +124,7 @@ def _fit_bayes(
     """The rule of least average risk, the largest task that was tried, and the parameters' support."""
     source, (first, full) = collector.source, _counts(collector, draws)
     examples = collector.examples(first if regressor is None or isinstance(regressor, Linear) else full)
-    domains = {name: source.problem.domain(name) for name in source.shapes} if source.problem else {}
-    support = Support.fit(source.shapes, domains, examples.targets)
+    support = Support.fit(source.shapes, *source.supports(), examples.targets)
     tasks: list[Task] = []
 
     def task_for(examples: Examples) -> Task:
