@@ -1,8 +1,12 @@
-"""Control of the BLAS library's threads."""
+"""Threads: one for BLAS, and one per core for independent pieces of NumPy work."""
 
 import functools
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+import numpy as np
 from threadpoolctl import ThreadpoolController
 
 _controller = functools.cache(ThreadpoolController)
@@ -15,3 +19,16 @@ def single_blas() -> Any:
     training and estimation up to ten times slower.
     """
     return _controller().limit(limits=1, user_api="blas")
+
+
+def in_threads(function: Callable[[Any], Any], pieces: Sequence[Any]) -> list[Any]:
+    """``function`` of each piece. NumPy releases the GIL; overflow is left to the caller to find."""
+
+    def quietly(piece: Any) -> Any:
+        with np.errstate(all="ignore"):
+            return function(piece)
+
+    if len(pieces) < 4:
+        return [quietly(piece) for piece in pieces]
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
+        return list(pool.map(quietly, pieces))

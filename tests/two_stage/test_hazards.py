@@ -111,6 +111,7 @@ def test_the_vaguest_precision_prior_leaves_the_mean_learnable():
     with warnings.catch_warnings(action="ignore", category=ts.ReliabilityWarning):  # a few draws overflow
         result = ts.train(ts.simulator(model).bind(Y), num_simulations=40_000).quietly(5 + Y)
     assert result.point["m"] == pytest.approx(5 + Y.mean(), abs=0.15)
+    assert result.point["precision"] == pytest.approx(1 / Y.var(ddof=1), rel=0.15)
     assert result.point["one"] == pytest.approx(1)
 
 

@@ -22,7 +22,10 @@ def _mixture(mixture: dist.MixtureSameFamily, uniforms: jax.Array) -> Any:
         return jnp.select([uniforms >= start for start in starts[::-1]], list(values[::-1]), values[0])
 
     component = jax.tree.map(pick, _unexpanded(mixture.component_distribution))
-    return quantile(component, jnp.clip((uniforms - pick(starts)) / pick(shares), 2.0**-54, 1 - 2.0**-53))
+    within = jnp.clip((uniforms - pick(starts)) / pick(shares), 2.0**-53, 1 - 2.0**-53)
+    if type(component) is dist.Normal:  # several times faster than its icdf
+        return component.loc + component.scale * 2**0.5 * jax.lax.erf_inv(2 * within - 1)
+    return quantile(component, within)
 
 
 def _unexpanded(distribution: dist.Distribution) -> dist.Distribution:

@@ -14,9 +14,15 @@ import numpy as np
 from ts_ppl.labels import Shapes
 from ts_ppl.losses import Loss
 from ts_ppl.regressors.links import Link
+from ts_ppl.threads import in_threads
 
 # Standardised errors are cut here when fitting, so that a few wild simulations cannot steer a step.
 ERROR_LIMIT = 30.0
+
+
+def pieces(count: int) -> list[slice]:
+    """Slices of the rows that are small enough to stay in the processor's cache."""
+    return [slice(start, start + 2048) for start in range(0, count, 2048)]
 
 
 class Inputs(NamedTuple):
@@ -122,13 +128,15 @@ class Rule:
     def then(self, step: Step) -> "Rule":
         return replace(self, steps=(*self.steps, step))
 
+    def guesses(self, inputs: Inputs) -> list[Guess]:
+        """The guess after each step."""
+        guesses = [self.steps[0].apply(inputs, None)]
+        for step in self.steps[1:]:
+            guesses.append(step.apply(inputs, guesses[-1]))
+        return guesses
+
     def predict(self, inputs: Inputs) -> Guess:
-        parts = []
-        for start in range(0, len(inputs.raw), 2048):  # small enough to stay in the processor's cache
-            chunk, guess = inputs.take(slice(start, start + 2048)), None
-            for step in self.steps:
-                guess = step.apply(chunk, guess)
-            parts.append(guess)
+        parts = in_threads(lambda rows: self.guesses(inputs.take(rows))[-1], pieces(len(inputs.raw)))
         return Guess(*(np.concatenate(arrays) for arrays in zip(*parts, strict=True)))
 
 

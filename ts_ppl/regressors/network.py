@@ -49,8 +49,8 @@ class Network(Regressor):
         decay = float(np.clip(600 / count, 0.01, 0.3))
         return Schedule(steps, batch_size, self.learning_rate, decay, self.patience)  # type: ignore[arg-type]
 
+    def after(self, pilot: Rule, task: Task) -> Rule:
+        return with_decision(with_network(pilot, task, self.hidden(task), self.schedule(task)), task, [32])
+
     def fit(self, task: Task) -> Rule:
-        rule = with_network(
-            Rule((fit_pilot(task.limited(20_000)),)), task, self.hidden(task), self.schedule(task)
-        )
-        return with_decision(rule, task, [32])
+        return self.after(Rule((fit_pilot(task),)), task)

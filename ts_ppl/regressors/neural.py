@@ -12,9 +12,10 @@ from ts_ppl.errors import ModelError
 from ts_ppl.labels import unflatten
 from ts_ppl.losses import Loss, Separable, Squared
 from ts_ppl.regressors.algebra import Scaler
-from ts_ppl.regressors.base import Examples, Guess, Inputs, Rule, Step, Task
+from ts_ppl.regressors.base import Examples, Guess, Inputs, Rule, Step, Task, pieces
 from ts_ppl.regressors.frame import Chart
 from ts_ppl.seeds import generator
+from ts_ppl.threads import in_threads
 
 
 def _outputs(weights: Weights, features: Any, xp: Any) -> Any:
@@ -124,8 +125,10 @@ def with_network(
     encoder = Encoder.fit(rule, task.training.inputs, guess)
 
     def arrays(examples: Examples, guess: Guess) -> list[np.ndarray]:
-        pieces = [slice(i, i + 4096) for i in range(0, len(examples), 4096)]
-        features = np.concatenate([encoder(examples.inputs.take(rows), guess.take(rows)) for rows in pieces])
+        parts = in_threads(
+            lambda rows: encoder(examples.inputs.take(rows), guess.take(rows)), pieces(len(examples))
+        )
+        features = np.concatenate(parts)
         errors = np.clip((examples.targets - guess.centre) / guess.scale, -1e3, 1e3).astype(np.float32)
         return [features, errors, examples.weights.astype(np.float32), *(guess[:2] if point_only else ())]
 

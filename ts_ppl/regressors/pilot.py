@@ -56,6 +56,7 @@ class Pilot(Step):
     error_scale: ErrorScale
     low: np.ndarray
     high: np.ndarray
+    reach: np.ndarray  # on the link scale: the range of the training targets, and as much again on each side
 
     @property
     def description(self) -> str:
@@ -72,6 +73,7 @@ class Pilot(Step):
 
     def apply(self, inputs: Inputs, guess: None) -> Guess:
         real, scale = self.real(inputs), self.error_scale(inputs.core)
+        real, scale = np.clip(real, *self.reach), np.minimum(scale, np.ptp(self.reach, axis=0) / 2)
         centre = self.link.inverse(real)[0]
         if not self.link.is_identity:
             real = np.where(centre == (held := np.clip(centre, self.low, self.high)), real, self.link(held))
@@ -85,7 +87,7 @@ def _modesty(design: np.ndarray) -> np.ndarray:
     sizes = np.abs(design[:: -(-len(design) // 1000)])
     ordinary = np.maximum(4 * np.quantile(sizes, 0.25, axis=0), 1e-12).clip(max=1)
     ordinary[(sizes == 0).mean(0) > 0.1] = 1.0
-    return 1 / (1 + np.square(np.clip(design / ordinary, -1e100, 1e100)).mean(1))
+    return 1 / (1 + np.square(np.clip(design / ordinary, -1e150, 1e150)).mean(1))
 
 
 class _Fitter:
@@ -141,32 +143,47 @@ class _Fitter:
             relative = scale / np.median(scale, axis=0)
             squares = np.square(np.minimum(np.abs(errors) / scale, 1e50))
             # Student-t weights: the later steps remove the slight bias that this robustness brings.
-            weights = 1 / (np.clip(relative, 1e-70, 1e70) ** 2 * (1 + squares / 30))
-            earlier, score = score, -self.examples.mean(np.log(scale) + 15.5 * np.log1p(squares / 30))
+            weights = 1 / (np.clip(relative, 1e-140, 1e140) ** 2 * (1 + squares / 30))
+            deviance = np.log(scale) + 15.5 * np.log1p(squares / 30)
+            earlier, score = score, -self.examples.mean(deviance)
             if (score < earlier + tolerance).all():
                 break
-        return coefficients, error_scale, score
+        # Where a fit is vaguer than the prior, later steps fall back on the prior, so that is what it costs.
+        spread = targets.std(0) + 1e-300
+        return (
+            coefficients,
+            error_scale,
+            -self.examples.mean(np.where(scale > spread, np.log(spread) + 0.5, deviance)),
+        )
 
 
 @dataclass(frozen=True, eq=False)
 class Squashed(FeatureMap):
-    """The default features with logarithmic tails. They fit less exactly, but extrapolate gently."""
+    """The default features, with logarithmic tails on the heavy-tailed ones, which then extrapolate gently."""
 
     scaler: Scaler
+    heavy: np.ndarray
+
+    @classmethod
+    def fit(cls, inputs: Inputs) -> "Squashed":
+        scaler = Scaler.fit(matrix := Encoded()(inputs))
+        return cls(scaler, np.abs(scaler(matrix)).max(0) > 8)
 
     def __call__(self, inputs: Inputs) -> np.ndarray:
-        return squash(self.scaler(Encoded()(inputs)))
+        scaled = self.scaler(Encoded()(inputs))
+        scaled[:, self.heavy] = squash(scaled[:, self.heavy])
+        return scaled
 
 
 def _choose(
     task: Task, groups: dict[Any, np.ndarray], link: Link | None, ridge: float | None
 ) -> tuple[dict[Any, np.ndarray], Link]:
     """For each parameter, the link and the form of the default features under which a quick fit is best."""
-    examples = task.limited(4000).training
+    examples = task.limited(3000).training
     links = [link] if link else candidate_links(task.low, task.high)
     forms = [groups]
     if Encoded() in groups:
-        squashed = Squashed(Scaler.fit(Encoded()(examples.inputs)))
+        squashed = Squashed.fit(examples.inputs)
         forms.append(
             {squashed if features == Encoded() else features: own for features, own in groups.items()}
         )
@@ -201,7 +218,7 @@ def fit_pilot(
         groups, link = _choose(task, groups, link, ridge)
     examples = task.limited(30_000).training if weighted else task.training
     fitter = _Fitter(examples, groups, ridge, weighted)
-    coefficients, error_scale, _ = fitter.fit(link(examples.targets), 0.02)
+    coefficients, error_scale, _ = fitter.fit(real := link(examples.targets), 0.02)
     return Pilot(
         tuple(groups),
         tuple(groups.values()),
@@ -211,4 +228,5 @@ def fit_pilot(
         error_scale,
         task.low,
         task.high,
+        np.stack([2 * real.min(0) - real.max(0), 2 * real.max(0) - real.min(0)]),
     )

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -113,14 +114,17 @@ class Sampler:
         return min(2 ** int(np.log2(fitting)), 2 ** int(np.ceil(np.log2(max(count, 64)))))
 
     def chunks(self, start: int, stop: int, size: int | None = None) -> Iterator[Chunk]:
-        """Draws ``start`` to ``stop``. JAX computes the next chunk while the caller works on this one."""
+        """Draws ``start`` to ``stop``. The next chunk is made while the caller works on this one."""
         size = size or self.chunk_size(stop - start)
-        pending = self._launch(start, stop, size)
-        for first in range(start, stop, size):
-            current = pending
-            if first + size < stop:
-                pending = self._launch(first + size, stop, size)
-            yield {name: np.asarray(current[name])[: stop - first] for name in self.names}
+        # The first call traces the model, which NumPyro's global handler stack allows on one thread only.
+        current = self._launch(start, stop, size)
+        with ThreadPoolExecutor(1) as worker:
+            for first in range(start, stop, size):
+                following = (
+                    worker.submit(self._launch, first + size, stop, size) if first + size < stop else None
+                )
+                yield {name: np.asarray(current[name])[: stop - first] for name in self.names}
+                current = following.result() if following else current
 
     def _launch(self, first: int, stop: int, size: int) -> dict[str, jax.Array]:
         problem = self.problem

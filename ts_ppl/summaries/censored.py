@@ -1,6 +1,7 @@
 """The first stage for continuous i.i.d. data with point masses, as from censoring or zero inflation."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -23,16 +24,17 @@ class CensoredQuantiles(TableSummary):
     filler: float = 1.0  # stands for the other values where there are none
 
     def reduce(self, table: np.ndarray, block: Block) -> np.ndarray:
-        at_atom = np.stack([equal(table, atom) for atom in self.atoms])
-        rest = np.sort(np.where(at_atom.any(0), np.inf, table), axis=-1)
-        counts = np.count_nonzero(at_atom, axis=-1)
-        last = np.maximum(table.shape[-1] - counts.sum(0) - 1, 0)[..., None]
-        quantiles = np.take_along_axis(rest, np.round(_LEVELS * last).astype(int), axis=-1)
-        quantiles = np.where(at_atom.any(0).all(-1, keepdims=True), self.filler, quantiles)
-        # NaN sorts past the atoms, so it has to be carried over.
-        return side_by_side(
-            np.moveaxis(counts, 0, -1) / table.shape[-1], quantiles + 0 * rest[..., -1:].clip(0, 0)
-        )
+        size = table.shape[-1]
+        at_atom: Any = np.stack([equal(table, atom) for atom in self.atoms], axis=2)
+        rest: Any = np.where(at_atom.any(2), np.inf, table)
+        rest.sort(axis=-1)
+        counts = at_atom.sum(-1)
+        others = size - counts.sum(-1, keepdims=True)
+        ranks = (_LEVELS * (others - 1).clip(0)).round().astype(int)
+        quantiles = np.take_along_axis(rest, ranks, axis=-1)
+        quantiles[others[..., 0] == 0] = self.filler
+        quantiles[np.isnan(rest[..., -1])] = np.nan  # NaN sorts past the atoms, so it has to be carried over
+        return side_by_side(counts / size, quantiles)
 
     def encode(self, summary: np.ndarray, block: Block) -> Encoding:
         shares, quantiles = np.split(summary, [len(self.atoms)], axis=1)

@@ -59,6 +59,7 @@ class MixtureQuantiles(Quantiles):
     A narrow component is known far more precisely than a smooth function of the quantiles can express.
     """
 
+    effort = 0.1
     clusters: int = 2
 
     def encode(self, summary: np.ndarray, block: Block) -> Encoding:

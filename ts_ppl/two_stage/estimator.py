@@ -226,10 +226,8 @@ class Estimator:
         ), excess
 
     def _guess(self, inputs: Inputs) -> tuple[Guess, np.ndarray, dict[int, str]]:
-        first = guess = self.rule.steps[0].apply(inputs, None)
-        for step in self.rule.steps[1:]:
-            guess = step.apply(inputs, guess)
-        return guess, *self.typicality.check(inputs, first, guess)
+        guesses = self.rule.guesses(inputs)
+        return guesses[-1], *self.typicality.check(inputs, guesses[0], guesses[-1])
 
     def _facts(self) -> dict[str, str]:
         record = self.training

@@ -20,7 +20,7 @@ from ts_ppl.two_stage.sources import Source
 
 Weight = Callable[[Mapping[str, Any]], Any]
 _WARN_DROPPED, _MOST_DROPPED = 0.005, 0.1
-_VALUE_BUDGET = 1.6e8
+_VALUE_BUDGET = 1.4e8
 
 
 class Collector:

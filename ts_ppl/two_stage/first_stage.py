@@ -1,8 +1,6 @@
 """The first stage of an estimator: its summaries, side by side."""
 
-import os
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +11,7 @@ from ts_ppl.summaries.base import Applied, Context, Part, Summary, side_by_side
 from ts_ppl.summaries.block import Data
 from ts_ppl.summaries.function import Function
 from ts_ppl.summaries.quantiles import Quantiles
+from ts_ppl.threads import in_threads
 
 # By site: the sample size, and the order statistics that stand in for the sample.
 Ranks = Mapping[str, tuple[int, np.ndarray]]
@@ -100,12 +99,4 @@ def _in_pieces(part: Part, data: Data) -> np.ndarray:
         {s: data[s][i : i + step] for s in part.block.sites}
         for i in range(0, len(data[part.block.sites[0]]), step)
     ]
-
-    def reduce(piece: Data) -> np.ndarray:
-        with np.errstate(all="ignore"):
-            return part.summarise(piece)
-
-    if len(pieces) < 4:
-        return np.concatenate([reduce(piece) for piece in pieces])
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:  # sorting and ufuncs release the GIL
-        return np.concatenate(list(pool.map(reduce, pieces)))
+    return np.concatenate(in_threads(part.summarise, pieces))

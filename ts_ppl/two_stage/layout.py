@@ -256,7 +256,7 @@ def _tested(block: Block, table: np.ndarray) -> Block:
     if scores.max() < 5.5 and own_top < 1.3 * null_top:
         return block
     # Rows that each have a law of their own may be unrelated features, which only the values themselves keep.
-    block = replace(block, whole=bool(np.median(scores[-min(2000, 2 * block.columns * rows) :]) > 3))
+    block = replace(block, whole=bool(np.quantile(scores[-min(2000, 2 * block.columns * rows) :], 0.75) > 3))
     centred = table - table.mean(-1, keepdims=True)
     flat = centred.reshape(-1, rows)[:2048]
     return replace(block, kind="series", design=span(flat.T, 16)[:, 1:] if own_top > 2 * null_top else None)

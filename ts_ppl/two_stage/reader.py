@@ -137,9 +137,7 @@ class Reader:
             return
         remedy = "Reshape them; ravel() flattens a column."
         if len(found) == len(shape) and found[1:] == shape[1:]:
-            remedy = (
-                "Train for this sample size, or, if the data are i.i.d., for a range with sizes=(low, high)."
-            )
+            remedy = "Train an estimator for this sample size, or use ts.posterior, which takes all sizes."
         elif found[1:] == shape:
             remedy = "Use estimate_many for a stack of data sets."
         raise SizeError(

@@ -48,7 +48,7 @@ class Support:
         )
         columns = np.ascontiguousarray(targets[:50_000].T)
         loose = flatten({name: np.full(shape, name not in tight) for name, shape in shapes.items()}, shapes)
-        for j, values in ((j, columns[j]) for j in np.flatnonzero(loose)):
+        for j, values in ((j, columns[j]) for j in np.flatnonzero(loose).tolist()):
             for sign, ends in ((1, low), (-1, high)):
                 if np.isinf(ends[j]) and (edge := _edge(sign * values)):
                     ends[j] = sign * (sign * targets[:, j]).min()
