@@ -139,8 +139,11 @@ def test_default_summaries_see_groups_panels_and_classes(model, most):
     assert quick(ts.simulator(model, data="y").bind(), 6000).validation["shrinkage"].max() < most
 
 
-def test_recorded_features_of_mixed_scale_are_kept_whole():
-    theta, loadings = RNG.normal(size=4000), RNG.normal(size=40)
-    features = (theta[:, None] * loadings + RNG.normal(size=(4000, 40))) * 10 ** RNG.uniform(-2, 2, 40)
+@pytest.mark.parametrize("seed", range(6))
+def test_recorded_features_of_mixed_scale_are_kept_whole(seed):
+    rng = np.random.default_rng(seed)
+    theta, loadings = rng.normal(size=4000), rng.normal(size=40)
+    features = (theta[:, None] * loadings + rng.normal(size=(4000, 40))) * 10 ** rng.uniform(-2, 2, 40)
     estimator = quick(ts.Simulations({"theta": theta}, {"x": features}), 4000)
+    assert "Identity" in estimator.first_stage.description
     assert estimator.validation.loc["theta", "rmse"] < 1.15 * (1 + loadings @ loadings) ** -0.5

@@ -177,7 +177,7 @@ class Batch:
         stacks = {n: np.stack([arrays[n][i] for i in rows]) for n in arrays if n in problem.inputs}
         group = Group(problem, np.array(rows), stacks)
         valid = np.ones(len(rows), bool)
-        for i in np.flatnonzero(_suspects(group)):
+        for i in np.flatnonzero(_suspects(group)).tolist():
             try:
                 problem.check(group.inputs(i), jax.tree.map(lambda array, i=i: array[i], group.observations))
             except DataError as error:

@@ -22,7 +22,7 @@ def _named_leaves(fn: Any, prefix: str = "") -> dict[str, Any]:
     """A distribution's arrays, named after their fields, and marked with the link that makes them linear."""
     if not isinstance(fn, dist.Distribution):
         return {f"{prefix}{i}": leaf for i, leaf in enumerate(jax.tree.leaves(fn))}
-    leaves = {}
+    leaves: dict[str, Any] = {}
     for field, value in zip(fn.gather_pytree_data_fields(), fn.tree_flatten()[0], strict=True):
         constraint = fn.arg_constraints.get(field)
         link = "logit" if constraint is constraints.unit_interval else "identity"

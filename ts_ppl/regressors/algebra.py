@@ -38,7 +38,7 @@ class Scaler:
         return cls(columns, centre[columns], scale[columns])
 
     def __call__(self, matrix: np.ndarray) -> np.ndarray:
-        return (matrix[:, self.columns] - self.centre) / self.scale
+        return ((matrix[:, self.columns] - self.centre) / self.scale).clip(-1e150, 1e150)
 
     def ridge_rows(self, ridge: float) -> np.ndarray:
         """Rows to add to a scaled design with an intercept, for a ridge term on the unscaled coefficients."""

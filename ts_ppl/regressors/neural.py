@@ -25,7 +25,7 @@ def _outputs(weights: Weights, features: Any, xp: Any) -> Any:
 def _gaussian_risk(weights: Weights, features: Any, errors: Any, importance: Any) -> Any:
     """For outputs that shift the centre and stretch the scale, in units of the old scale."""
     shift, log_scale = jnp.split(_outputs(weights, features, jnp), 2, axis=1)
-    squares = jnp.square((errors - shift) * jnp.exp(-log_scale))
+    squares = (jnp.square(errors - shift) + 1e-8) * jnp.exp(-2 * log_scale)
     # Quadratic to ten sds and linear beyond, so that one wild simulation cannot wreck a step.
     return importance @ (log_scale + 100 * (jnp.sqrt(1 + squares / 100) - 1)).mean(1) / len(errors)
 
@@ -130,6 +130,8 @@ def with_network(
         )
         features = np.concatenate(parts)
         errors = np.clip((examples.targets - guess.centre) / guess.scale, -1e3, 1e3).astype(np.float32)
+        # A constant target has no error, and its boundless precision would take the whole network.
+        errors[:, np.ptp(task.held_out.targets, axis=0) == 0] = (-1) ** np.arange(len(errors))[:, None]
         return [features, errors, examples.weights.astype(np.float32), *(guess[:2] if point_only else ())]
 
     training = arrays(task.training, guess)

@@ -73,7 +73,8 @@ class Pilot(Step):
 
     def apply(self, inputs: Inputs, guess: None) -> Guess:
         real, scale = self.real(inputs), self.error_scale(inputs.core)
-        real, scale = np.clip(real, *self.reach), np.minimum(scale, np.ptp(self.reach, axis=0) / 2)
+        real = np.clip(np.nan_to_num(real), *self.reach)
+        scale = np.minimum(scale, np.ptp(self.reach, axis=0) / 2)
         centre = self.link.inverse(real)[0]
         if not self.link.is_identity:
             real = np.where(centre == (held := np.clip(centre, self.low, self.high)), real, self.link(held))
@@ -104,8 +105,16 @@ class _Fitter:
         self.scale_design = ErrorScale.design(self.core_scaler, examples.inputs.core)
         self.scale_solver = LeastSquares(self.scale_design, examples.weights, 1e-3 + 20 / len(examples))
 
-    def _solver(self, design: np.ndarray, weights: np.ndarray) -> LeastSquares:
-        return LeastSquares(design, weights * self.examples.weights, self.ridge or 1e-13)
+    def _step(
+        self, design: np.ndarray, weights: np.ndarray, errors: np.ndarray, targets: np.ndarray
+    ) -> np.ndarray:
+        """The change of coefficients that fits the remaining errors."""
+        weights = weights * self.examples.weights
+        # The default ridge term follows the noise: it stops nearly collinear features from cancelling wildly,
+        # and vanishes as the fit becomes precise.
+        noise, signal = (weights @ np.square(a - weights @ a / weights.sum()) for a in (errors, targets))
+        ridge = np.clip(np.nan_to_num(noise / signal).min() / len(design), 1e-13, 1 / len(design))
+        return LeastSquares(design, weights, self.ridge or (ridge if self.weighted else 1e-13)).solve(errors)
 
     def _textbook(self, design: np.ndarray, ridge_rows: np.ndarray, targets: np.ndarray) -> np.ndarray:
         # Not by the normal equations, whose rounding would swamp a tiny ridge term on collinear features.
@@ -130,13 +139,15 @@ class _Fitter:
                     own += self._textbook(design, scaler.ridge_rows(self.ridge), errors[:, columns])
                 elif weights is None:
                     start = _modesty(design) if self.weighted else np.ones(len(design))
-                    own += self._solver(design, start).solve(errors[:, columns])
+                    own += self._step(design, start, errors[:, columns], targets[:, columns])
                 elif len(columns) > _OWN_WEIGHTS:
                     shared = np.exp(np.log(weights[:, columns]).mean(1))
-                    own += self._solver(design, shared).solve(errors[:, columns])
+                    own += self._step(design, shared, errors[:, columns], targets[:, columns])
                 else:
                     for i, j in enumerate(columns):
-                        own[:, i : i + 1] += self._solver(design, weights[:, j]).solve(errors[:, j : j + 1])
+                        own[:, i : i + 1] += self._step(
+                            design, weights[:, j], errors[:, [j]], targets[:, [j]]
+                        )
                 errors[:, columns] = targets[:, columns] - design @ own
             error_scale = ErrorScale.fit(self.core_scaler, self.scale_design, self.scale_solver, errors)
             scale = error_scale.of(self.scale_design)

@@ -243,8 +243,8 @@ def _tested(block: Block, table: np.ndarray) -> Block:
         both = np.concatenate([scores, np.abs(scores)], axis=1)
         both = both - both.mean(-1, keepdims=True)
         both /= np.sqrt(np.square(both).mean(-1, keepdims=True)) + 1e-12
-        lagged = [np.vecdot(both[..., k:], both[..., :-k]) for k in range(1, min(13, rows))]
-        lagged = np.stack(lagged, -1).reshape(count, -1)
+        products = [np.vecdot(both[..., k:], both[..., :-k]) for k in range(1, min(13, rows))]
+        lagged = np.stack(products, -1).reshape(count, -1)
         flat = both[:, : block.columns].reshape(-1, rows)
         top = np.linalg.svd(flat[:1000, :1000], compute_uv=False)[0] ** 2
         moments = np.concatenate([lagged, lagged**2, both.reshape(count, -1)[:, :2000]], axis=1)

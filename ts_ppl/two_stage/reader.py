@@ -223,13 +223,11 @@ class Reader:
             not self.masks
             and self.digest is not None
             and set(self.arguments.values()) == batch.arguments.keys()
+            and batch.problem.observed.keys() >= self.shapes.keys()
         ):
-            if batch.problem.observed.keys() >= self.shapes.keys():
-                self.require_design(batch.problem)
-                found = self._from_columns(
-                    {site: batch.arguments[str(path)] for site, path in self.arguments.items()}
-                )
-                return found._replace(labels=batch.labels)
+            self.require_design(batch.problem)
+            data = {site: batch.arguments[str(path)] for site, path in self.arguments.items()}
+            return self._from_columns(data)._replace(labels=batch.labels)
         columns: dict[str, list[np.ndarray | None]] = {site: [None] * len(batch) for site in self.shapes}
         invalid = dict(batch.invalid)
         for group in batch.groups:
