@@ -80,20 +80,31 @@ def autoregression(limits, rows):
 
 CASES = {
     "Beta-Bernoulli, N = 50": lambda: (
-        iid(dist.Beta(2, 3), dist.Bernoulli, 50), lambda y: moments(stats.beta(2 + y.sum(1), 53 - y.sum(1)))),
+        iid(dist.Beta(2, 3), dist.Bernoulli, 50),
+        lambda y: moments(stats.beta(2 + y.sum(1), 53 - y.sum(1))),
+    ),
     "Gamma-Poisson, N = 100": lambda: (
-        iid(dist.Gamma(2, 0.2), dist.Poisson, 100), lambda y: moments(stats.gamma(2 + y.sum(1), scale=1 / 100.2))),
+        iid(dist.Gamma(2, 0.2), dist.Poisson, 100),
+        lambda y: moments(stats.gamma(2 + y.sum(1), scale=1 / 100.2)),
+    ),
     "Gamma-exponential, N = 2,000": lambda: (
-        iid(dist.Gamma(2, 1), dist.Exponential, 2000), lambda y: moments(stats.gamma(2002, scale=1 / (1 + y.sum(1))))),
+        iid(dist.Gamma(2, 1), dist.Exponential, 2000),
+        lambda y: moments(stats.gamma(2002, scale=1 / (1 + y.sum(1)))),
+    ),
     "Pareto-uniform, N = 100": lambda: (
-        iid(dist.Pareto(1, 3), lambda t: dist.Uniform(0, t), 100), lambda y: moments(stats.pareto(103, scale=y.max(1).clip(1)))),
-    "Dirichlet-categorical, N = 200": lambda: (iid(dist.Dirichlet(np.full(4, 2.0)), dist.Categorical, 200), dirichlet),
+        iid(dist.Pareto(1, 3), lambda t: dist.Uniform(0, t), 100),
+        lambda y: moments(stats.pareto(103, scale=y.max(1).clip(1))),
+    ),
+    "Dirichlet-categorical, N = 200": lambda: (
+        iid(dist.Dirichlet(np.full(4, 2.0)), dist.Categorical, 200),
+        dirichlet,
+    ),
     "Normal mean and variance, N = 500": lambda: regression(500, 1),
     "Linear regression, 100 x 4": lambda: regression(100, 4),
     "Linear regression, 300 x 20": lambda: regression(300, 20),
     "AR(1), N = 100": lambda: autoregression([0.99], 100),
     "AR(2), N = 200": lambda: autoregression([0.5, 0.45], 200),
-}  # fmt: skip
+}
 
 
 def measure(name, quick):

@@ -83,7 +83,8 @@ def refinement(quick):
             "coverage": ((low <= point) & (point <= high)).mean(0).round(2),
         })  # fmt: skip
     print_table(
-        f"g-and-k, {len(data)} data sets; refine takes {seconds[0]:.1f} s cold, {np.median(seconds):.2f} s warm",
+        f"g-and-k, {len(data)} data sets; refine takes {seconds[0]:.1f} s cold, "
+        f"{np.median(seconds):.2f} s warm",
         rows,
     )
 

@@ -154,8 +154,8 @@ def descend(
             if not (np.isfinite(state.right[0]).all() and recent[-1] < start + 10):
                 raise FitError(
                     f"The network diverged by step {(i + 1) * _ROUND}: its loss went from {start:.3g} to "
-                    f"{recent[-1]:.3g}. Lower learning_rate (now {schedule.learning_rate:g}), and check that a "
-                    "custom loss and its gradient are finite."
+                    f"{recent[-1]:.3g}. Lower learning_rate (now {schedule.learning_rate:g}), and check "
+                    "that a custom loss and its gradient are finite."
                 )
             state, bases = _rebased(state, bases)
             bar.update(_ROUND)

@@ -11,9 +11,10 @@ def require_count(name: str, value: object, least: int = 1) -> None:
 
 
 def require_memory(size: float, what: str, remedy: str) -> None:
-    """Refuse a job whose arrays, of ``size`` bytes, would take over three quarters of the machine's memory."""
+    """Refuse a job of ``size`` bytes if that is over three quarters of the machine's memory."""
     limit = 0.75 * psutil.virtual_memory().total
     if size > limit:
         raise ValueError(
-            f"{what} would need about {size / 1e9:,.1f} GB, and the limit here is {limit / 1e9:,.1f} GB. {remedy}"
+            f"{what} would need about {size / 1e9:,.1f} GB, and the limit here is {limit / 1e9:,.1f} GB. "
+            f"{remedy}"
         )

@@ -61,26 +61,62 @@ def correlated_density(t, y):
 
 normal = stats.norm.logpdf
 CASES = {
-    "known errors": (lambda t: observe(dist.Normal(t * X, 3 * ERRORS)), lambda t, y: normal(y, t * X, 3 * ERRORS), "LeastSquares"),
-    "heavy tails": (lambda t: observe(dist.Cauchy(t * X, 1.0)), lambda t, y: stats.cauchy.logpdf(y, t * X), "LeastSquares"),
-    "dispersion": (lambda t: observe(dist.Normal(0, jnp.exp(t * X))), lambda t, y: normal(y, 0, np.exp(t * X)), "LeastSquares"),
+    "known errors": (
+        lambda t: observe(dist.Normal(t * X, 3 * ERRORS)),
+        lambda t, y: normal(y, t * X, 3 * ERRORS),
+        "LeastSquares",
+    ),
+    "heavy tails": (
+        lambda t: observe(dist.Cauchy(t * X, 1.0)),
+        lambda t, y: stats.cauchy.logpdf(y, t * X),
+        "LeastSquares",
+    ),
+    "dispersion": (
+        lambda t: observe(dist.Normal(0, jnp.exp(t * X))),
+        lambda t, y: normal(y, 0, np.exp(t * X)),
+        "LeastSquares",
+    ),
     "offsets": (
         lambda t: observe(dist.Poisson(ERRORS * jnp.exp(t * X))),
-        lambda t, y: stats.poisson.logpmf(y, ERRORS * np.exp(t * X)), "LeastSquares"),
-    "binary": (lambda t: observe(dist.Bernoulli(logits=3 * t * X)), lambda t, y: y * 3 * t * X - np.logaddexp(0, 3 * t * X), "LeastSquares"),
-    "curve": (lambda t: observe(dist.Normal(jnp.exp(t * TIMES / 2), 1.0)), lambda t, y: normal(y, np.exp(t * TIMES / 2)), "LeastSquares"),
+        lambda t, y: stats.poisson.logpmf(y, ERRORS * np.exp(t * X)),
+        "LeastSquares",
+    ),
+    "binary": (
+        lambda t: observe(dist.Bernoulli(logits=3 * t * X)),
+        lambda t, y: y * 3 * t * X - np.logaddexp(0, 3 * t * X),
+        "LeastSquares",
+    ),
+    "curve": (
+        lambda t: observe(dist.Normal(jnp.exp(t * TIMES / 2), 1.0)),
+        lambda t, y: normal(y, np.exp(t * TIMES / 2)),
+        "LeastSquares",
+    ),
     "table": (
         lambda t: observe(dist.Normal(t * X.reshape(6, 10), 1.0)),
-        lambda t, y: normal(y.reshape(-1, 60), t * X), "LeastSquares"),
-    "mask": (lambda t: observe(dist.Normal(t, 1.0).expand([60]).mask(SEEN)), lambda t, y: normal(y, t) * SEEN, "Quantiles"),
-    "counts": (lambda t: observe(dist.Poisson(jnp.exp(t)).expand([60])), lambda t, y: stats.poisson.logpmf(y, np.exp(t)), "Frequencies"),
-    "scan": (recursion(lambda t, past, x: dist.Normal(t * past, 1.0)), lambda t, y: normal(y, t * lag(y)), "Autoregressive"),
+        lambda t, y: normal(y.reshape(-1, 60), t * X),
+        "LeastSquares",
+    ),
+    "mask": (
+        lambda t: observe(dist.Normal(t, 1.0).expand([60]).mask(SEEN)),
+        lambda t, y: normal(y, t) * SEEN,
+        "Quantiles",
+    ),
+    "counts": (
+        lambda t: observe(dist.Poisson(jnp.exp(t)).expand([60])),
+        lambda t, y: stats.poisson.logpmf(y, np.exp(t)),
+        "Frequencies",
+    ),
+    "scan": (
+        recursion(lambda t, past, x: dist.Normal(t * past, 1.0)),
+        lambda t, y: normal(y, t * lag(y)),
+        "Autoregressive",
+    ),
     "vector rows": (lambda t: observe(correlated(t).expand([60])), correlated_density, "Moments"),
     "loop": (loop, lambda t, y: normal(y, t * X[:40]), "LeastSquares"),
     "two sites": (two_sites, lambda t, y: normal(y[..., 1], t * y[..., 0]), "Moments"),
     "local latents": (local_latents, lambda t, y: normal(y, t), "Quantiles"),
     "no likelihood": (noise_only, lambda t, y: -np.abs(y - t), "Quantiles"),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -236,3 +272,20 @@ def test_censored_data_give_about_scipys_fit_in_either_precision():
     np.testing.assert_allclose(
         estimator.estimate_many(y.astype("f4")).point["scale"], point["scale"], rtol=1e-4
     )
+
+
+@pytest.mark.parametrize(
+    ("name", "summary"),
+    [
+        ("scan", ts.summaries.Learned(steps=300)),
+        ("two sites", ts.summaries.Learned(steps=300)),
+        ("scan", ts.summaries.Score(3)),
+        ("two sites", [ts.summaries.Moments(2), lambda data: data["x"] @ data["y"]]),
+    ],
+)
+def test_other_summaries_serve_series_and_paired_sites(name, summary):
+    body, sites = CASES[name][0], ["x", "y"] if name == "two sites" else ["y"]
+    problem = ts.simulator(lambda: body(numpyro.sample("t", dist.Uniform(-0.9, 0.9))), data=sites).bind()
+    estimator = ts.train(problem, summary=summary, num_simulations=6000, regressor=ts.regressors.Linear())
+    # The bound is 60^-0.5 = 0.13 at t = 0, and no larger elsewhere.
+    assert estimator.validation.loc["t", "rmse"] < 0.15

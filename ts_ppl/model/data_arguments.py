@@ -201,5 +201,6 @@ def _message(problem: Problem, site: str, source: str, nudged: Dependence | None
         )
     return (
         f"The distribution of site {site!r} reads {source}, not the values just drawn, so simulations would "
-        f"not follow the model. Write a recursion with scan:\n{_SCAN_FORM}\nPass a total such as y.sum() as its own argument, keep the data out of the priors"
+        f"not follow the model. Write a recursion with scan:\n{_SCAN_FORM}\nPass a total such as y.sum() "
+        "as its own argument, keep the data out of the priors"
     )

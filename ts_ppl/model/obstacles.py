@@ -23,13 +23,19 @@ def _site_obstacle(site: Site) -> str | None:
     if site.kind == "factor":
         return f"{name} is a numpyro.factor, which simulation ignores. Write it as a distribution, {_INSTEAD}"
     if site.derived_observation:
-        return f"{name} observes a function of latent sites, not data. Move that into its distribution, {_INSTEAD}"
+        return (
+            f"{name} observes a function of latent sites, not data. Move that into its distribution, "
+            f"{_INSTEAD}"
+        )
     if site.subsampled:
         return f"{name} is in a subsampled plate, so it is not the data. Remove subsample_size, {_INSTEAD}"
     if site.scaled:
         return f"{name} is under handlers.scale, which simulation ignores. Remove the scaling, {_INSTEAD}"
     if site.improper and site.kind == "latent":
-        return f"{name} has an improper prior, so there is nothing to draw from. Give it a proper one, {_INSTEAD}"
+        return (
+            f"{name} has an improper prior, so there is nothing to draw from. Give it a proper one, "
+            f"{_INSTEAD}"
+        )
     if site.moving_mask:
         return f"{name} has a mask that depends on other sites. Use a mixture distribution, {_INSTEAD}"
     if site.family is not None and issubclass(site.family, _CENSORED):
@@ -65,8 +71,8 @@ def simulation_obstacles(problem: Problem) -> Iterator[str]:
                 )
     if program.laws(problem.inputs).digest(*program.law_labels) != problem.fingerprint:
         yield (
-            f"The law of site {problem.data_sites[0]!r} changes from one run of the model to the next, as with "
-            "numpy.random, which compiled code would freeze. Draw all noise with numpyro.sample."
+            f"The law of site {problem.data_sites[0]!r} changes from one run of the model to the next, as "
+            "with numpy.random, which compiled code would freeze. Draw all noise with numpyro.sample."
         )
     elif reason := reads_observations(problem):
         yield f"{reason}, {_INSTEAD}"

@@ -220,7 +220,7 @@ def _observe_compiled(program: Program, inputs: dict[str, np.ndarray]) -> dict[s
 
 
 def observe(program: Program, inputs: dict[str, np.ndarray]) -> dict[str, Observation]:
-    """``program.observations`` as NumPy arrays. Most models pass data straight through, and compile nothing."""
+    """``program.observations`` as NumPy arrays. Data that pass straight through compile nothing."""
     found: dict[str, Observation] = {}
     with jax.enable_x64(True):
         jax.make_jaxpr(lambda: found.update(program.observations(inputs)))()

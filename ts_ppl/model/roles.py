@@ -24,8 +24,8 @@ def choose_data(program: Program, named: Sequence[str] | None) -> tuple[str, ...
         return tuple(named)
     if not program.of_kind("data", "factor"):
         raise ModelError(
-            f"The model has no data site: none of {list(program.sites)} is observed. Pass the data with obs=, "
-            "or name the site with @ts.simulator(data=[...]) to train before any data exist."
+            f"The model has no data site: none of {list(program.sites)} is observed. Pass the data with "
+            "obs=, or name the site with @ts.simulator(data=[...]) to train before any data exist."
         )
     return tuple(site.name for site in program.of_kind("data"))
 
@@ -79,6 +79,7 @@ def choose_targets(program: Program, named: Sequence[str] | None) -> tuple[str, 
     if not targets:
         raise ModelError(
             f"The model has nothing to estimate: none of {list(program.sites)} is a continuous latent site. "
-            "Give each parameter a prior with numpyro.sample, or name sites with @ts.simulator(targets=[...])."
+            "Give each parameter a prior with numpyro.sample, or name sites with "
+            "@ts.simulator(targets=[...])."
         )
     return tuple(targets)

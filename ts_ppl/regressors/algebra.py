@@ -24,7 +24,8 @@ class Scaler:
         least, low, centre, high, most = ordered[:, ranks].T
         noise = 1e-13 * np.abs(centre) + 1e-140
         scale = np.where(high - low > noise, (high - low) / 2.56, (most - least) / 6)
-        # A column that spans many orders of magnitude is measured from its densest part, in that part's units.
+        # A column that spans many orders of magnitude is measured from its densest part, in that part's
+        # units.
         reach = max(ordered.shape[1] // 20, 1)
         widths = ordered[:, reach:] - ordered[:, :-reach] if ordered.shape[1] > 1 else ordered
         start = widths.argmin(1)[:, None]

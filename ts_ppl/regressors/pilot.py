@@ -84,7 +84,7 @@ class Pilot(Step):
 
 
 def _modesty(design: np.ndarray) -> np.ndarray:
-    """Weights for a first fit. Before any scale is known, rows with huge features are the ones to distrust."""
+    """Weights for a first fit: before any scale is known, distrust rows with huge features."""
     sizes = np.abs(design[:: -(-len(design) // 1000)])
     ordinary = np.maximum(4 * np.quantile(sizes, 0.25, axis=0), 1e-12).clip(max=1)
     ordinary[(sizes == 0).mean(0) > 0.1] = 1.0
@@ -170,7 +170,7 @@ class _Fitter:
 
 @dataclass(frozen=True, eq=False)
 class Squashed(FeatureMap):
-    """The default features, with logarithmic tails on the heavy-tailed ones, which then extrapolate gently."""
+    """The default features, with the heavy-tailed ones squashed so that they extrapolate gently."""
 
     scaler: Scaler
     heavy: np.ndarray

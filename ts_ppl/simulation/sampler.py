@@ -39,7 +39,7 @@ def uniform_order_statistics(
 
 
 def order_statistic_cost(problem: Problem, site: str) -> int | None:
-    """The cost, in draws, of one exact order statistic of a site; None if they cannot be simulated directly."""
+    """The cost, in draws, of one exact order statistic of a site; None if there is no direct way."""
     found = problem.sites[site]
     if not found.shared or any(site in other.parents for other in problem.program.of_kind("latent", "data")):
         return None

@@ -110,7 +110,7 @@ class LaggedRegression(TableSummary):
 
 @dataclass(frozen=True, eq=False)
 class PooledLags(TableSummary):
-    """Autocorrelations pooled over the columns of a panel, about each column's mean and about the common one."""
+    """Autocorrelations pooled over a panel's columns, about their own means and the common one."""
 
     def reduce(self, table: np.ndarray, block: Block) -> np.ndarray:
         real, lags = block.domain.to_real(table), range(1, min(5, block.rows))

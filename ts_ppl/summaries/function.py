@@ -66,6 +66,7 @@ class FunctionPart(Part):
             )
             raise ModelError(
                 f"The summary {self.description} must return a number or a vector of one fixed length for "
-                f"each data set, but its results have shape {', '.join(map(str, shapes[:3]))}. Flatten or pad them."
+                f"each data set, but its results have shape {', '.join(map(str, shapes[:3]))}. "
+                "Flatten or pad them."
             )
         return summary.reshape(count, -1).astype(float)

@@ -85,7 +85,8 @@ class LeastSquares(TableSummary):
             # The values may be labels of categories, whose order and spacing mean nothing.
             parts += [_times(table - block.domain.low == k + 0.5, basis / rows) for k in range(int(top))]
         if block.domain.discrete:
-            # Counts have a variance that follows the mean; their sufficient statistics are on their own scale.
+            # Counts have a variance that follows the mean; their sufficient statistics are on their own
+            # scale.
             weights = 1 / (1 / (table - block.domain.low) + 1 / (block.domain.high - table))
             parts += [_weighted_fit(real, weights, basis)] if basis.shape[1] <= 24 else []
         residuals = (real - _times(coefficients, basis.T)) * root

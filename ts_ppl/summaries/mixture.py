@@ -39,7 +39,7 @@ def _expect_maximise(
 
 
 def _fit(points: np.ndarray, levels: np.ndarray, count: int) -> np.ndarray:
-    """Weights, means and variances ``(3, clusters, data sets)``, in order of mean, from the best of a few starts."""
+    """Weights, means and variances ``(3, clusters, data sets)``, sorted by mean, from the best start."""
     mass = masses(levels).astype(np.float32)
     starts = [(0.02 + 0.96 * start[:, None]).astype(np.float32) for start in _starts(levels, count)]
     trials = [

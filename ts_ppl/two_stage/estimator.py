@@ -141,7 +141,8 @@ class Estimator:
         if excess.max() > 4 * max(expected, 1) or atypical > 3 * expected + 4 * expected**0.5:
             worst = int(excess.argmax())
             warnings.warn(
-                f"{atypical} of {len(excess)} data sets are atypical, where chance would give {expected:.2g}. "
+                f"{atypical} of {len(excess)} data sets are atypical, "
+                f"where chance would give {expected:.2g}. "
                 f"The worst is {sets.labels[worst : worst + 1].tolist()[0]!r}. {result.reasons[worst]}",
                 ReliabilityWarning,
                 stacklevel=2,
@@ -189,7 +190,10 @@ class Estimator:
             for rows, data in self._valid_chunks(sets, invalid):
                 inputs = self.first_stage.encode(self.first_stage.summarise(data))
                 if not (finite := inputs.finite()).all():
-                    why = f"The summary of site {next(iter(data))!r} is not finite. Rescale the data, or check the summary."
+                    why = (
+                        f"The summary of site {next(iter(data))!r} is not finite. Rescale the data, "
+                        "or check the summary."
+                    )
                     invalid |= dict.fromkeys(rows[~finite].tolist(), why)
                     rows, inputs = rows[finite], inputs.take(finite)
                 if len(rows):

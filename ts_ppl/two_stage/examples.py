@@ -37,7 +37,7 @@ class Collector:
 
     @property
     def affordable(self) -> int:
-        """How many data sets can be simulated in several seconds, judged by their size and not by the clock."""
+        """How many data sets can be simulated in several seconds, judged by size, not by the clock."""
         sizes = {site: len(ranks) for site, (_, ranks) in self.ranks.items()}
         cost = sum(self.source.cost(site, sizes.get(site)) for site in self.source.data_shapes)
         tables = [part for part in self.first_stage.parts if isinstance(part, Applied)]
@@ -45,7 +45,7 @@ class Collector:
         return int(max(_VALUE_BUDGET / cost, 4000 if cost < 1e6 else 1000))
 
     def examples(self, count: int) -> Examples:
-        """The usable ones among the first ``count`` pairs. Repeats of one draw are kept or dropped together."""
+        """The usable ones among the first ``count`` pairs. A draw's repeats stay or go together."""
         if count > self.count:
             self._extend(count)
         *inputs, targets = (array[:count] for array in self._arrays)
@@ -71,7 +71,8 @@ class Collector:
         )
         return (
             f"{self.dropped:,} of {self.count:,} simulations gave NaN or infinite values at site "
-            f"{next(iter(self.source.data_shapes))!r} or in its summary, the first at {example}. Dropping them "
+            f"{next(iter(self.source.data_shapes))!r} or in its summary, the first at {example}. "
+            "Dropping them "
             "changes the prior. Narrow the priors, or guard the model and the summary against overflow."
         )
 
@@ -93,8 +94,8 @@ class Collector:
                 for array, part in zip(self._arrays, parts, strict=True):
                     if part.shape[1] != array.shape[1]:
                         raise ModelError(
-                            f"The summary {self.first_stage.description} gives {part.shape[1]} numbers for some "
-                            f"data sets and {array.shape[1]} for others. Make its length fixed."
+                            f"The summary {self.first_stage.description} gives {part.shape[1]} numbers "
+                            f"for some data sets and {array.shape[1]} for others. Make its length fixed."
                         )
                     array[done : done + len(part)] = part
                 done += len(parts[0])
@@ -114,8 +115,8 @@ class Collector:
             np.isfinite(weights).all() and weights.min() >= 0 < weights.max()
         ):
             raise ModelError(
-                f"weight= must map a dict of the parameters {list(params)} to one finite, non-negative number, "
-                "which is positive for some draws."
+                f"weight= must map a dict of the parameters {list(params)} to one finite, non-negative "
+                "number, which is positive for some draws."
             )
         kept = Examples(examples.inputs, examples.targets, weights / weights[weights > 0].mean())
         return kept.take(weights > 0)

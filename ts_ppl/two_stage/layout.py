@@ -62,7 +62,8 @@ def _with_domain(block: Block, domains: Mapping[str, Domain], shapes: Mapping[st
             for name in block.sites
         }
         ends.append(block.read(bounds)[0])
-    # Bounds that differ by row, such as binomial totals, are design: summaries of exchangeable rows never meet them.
+    # Bounds that differ by row, such as binomial totals, are design: summaries of exchangeable rows never
+    # meet them.
     low, high = (end[:, :1] if (end == end[:, :1]).all() else end for end in ends)
     return replace(
         block, domain=Domain(low, high, discrete=all(domains[name].discrete for name in block.sites))
@@ -97,7 +98,7 @@ def model_blocks(problem: Problem, targets: Sequence[str], draws: Callable[[], D
 
 
 def _described(problem: Problem, block: Block) -> Block:
-    """``block`` with what its distribution tells. A censoring limit holds mass, so it cannot serve as a bound."""
+    """``block`` with what its distribution tells. A censoring limit holds mass, so it is no bound."""
     facts, domain, limits = law_facts(problem, block.sites[0]), block.domain, []
     if facts.censored[0] and not domain.discrete:
         limits.append(domain.low)

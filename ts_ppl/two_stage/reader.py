@@ -94,8 +94,8 @@ class Reader:
         """The sites' columns, unless the model could read the table in another way."""
         if None in self.arguments.values() or (self.has_design and table.shape[1] > len(self.shapes)):
             raise DataError(
-                f"A table could be misread for sites {list(self.shapes)}: the model transforms its data or has "
-                "covariates. Pass model.bind(...), so that both are applied and checked."
+                f"A table could be misread for sites {list(self.shapes)}: the model transforms its data "
+                "or has covariates. Pass model.bind(...), so that both are applied and checked."
             )
         return {name: table[name] for name in self.shapes}
 
@@ -155,8 +155,8 @@ class Reader:
             return
         if design_digest(problem, self.targets) != self.digest:
             raise DataError(
-                f"The estimator for site {next(iter(self.shapes))!r} was trained for another design: the model, "
-                "its priors or its covariates differ. Train on this problem, or use ts.posterior."
+                f"The estimator for site {next(iter(self.shapes))!r} was trained for another design: the "
+                "model, its priors or its covariates differ. Train on this problem, or use ts.posterior."
             )
         for site, shape in self.shapes.items():
             self._require_mask(site, np.broadcast_to(problem.observations[site].mask, shape))
@@ -239,12 +239,11 @@ class Reader:
                 continue
             self.require_design(group.problem)
             for path in design_arguments(group.problem) & group.varying.keys() if self.digest else ():
-                if not np.array_equal(
-                    *np.broadcast_arrays(group.varying[path], group.varying[path][0]), equal_nan=True
-                ):
+                stack = group.varying[path]
+                if not np.array_equal(stack[1:], stack[:-1], equal_nan=True):
                     raise DataError(
-                        f"Argument {path} is part of the design, and differs between the data sets. An estimator "
-                        "is tied to one design; use ts.posterior or ts.mle on this batch."
+                        f"Argument {path} is part of the design, and differs between the data sets. An "
+                        "estimator is tied to one design; use ts.posterior or ts.mle on this batch."
                     )
             for site, column in columns.items():
                 found_each = group.observations[site]

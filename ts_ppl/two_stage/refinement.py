@@ -123,7 +123,8 @@ def refine(estimator: "Estimator", problem: Problem, seed: Seed, num_simulations
     source = ModelSource(problem, entropy(seed))
     if missing := support.shapes.keys() - problem.sites.keys():
         raise ModelError(
-            f"The estimator's parameter {min(missing)!r} is no site of this model. Use the model that made it."
+            f"The estimator's parameter {min(missing)!r} is no site of this model. "
+            "Use the model that made it."
         )
     names = _steerable(problem, list(support.shapes))
     shapes = support.shapes | {name: problem.sites[name].shape for name in names}

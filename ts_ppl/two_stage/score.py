@@ -68,7 +68,8 @@ def score_function(problem: Problem | None, seed: int, anchors: Any) -> Callable
     for site in local_sites(problem.program):
         if site.kind == "latent" and site.size > 32 and site in problem.program.latents:
             raise ModelError(
-                f"Score needs the marginal likelihood, but site {site.name!r} is a local latent. Pick another summary."
+                f"Score needs the marginal likelihood, but site {site.name!r} is a local latent. "
+                "Pick another summary."
             )
     points = _anchors(problem, seed, anchors)
     size = sum(problem.sites[name].size for name in problem.data_sites)

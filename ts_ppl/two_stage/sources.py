@@ -43,8 +43,8 @@ def training_targets(problem: Problem) -> tuple[str, ...]:
     if problem.simulator.targets is not None:
         if from_data:
             raise ModelError(
-                f"Target {min(from_data)!r} is computed from the supplied data, so simulations cannot teach it. "
-                "Remove it from targets=, and compute it from the other estimates."
+                f"Target {min(from_data)!r} is computed from the supplied data, so simulations cannot "
+                "teach it. Remove it from targets=, and compute it from the other estimates."
             )
         return problem.targets
     usable = [name for name in problem.targets if name not in from_data]

@@ -11,7 +11,7 @@ from ts_ppl.labels import Shapes, flatten, unflatten
 
 
 def _edge(values: np.ndarray) -> tuple[float, float] | None:
-    """The least value and the width of the lowest 1%, if the density is cut off there and does not tail off."""
+    """The least value and the width of the lowest 1%, if the density is cut off there."""
     step = max(len(values) // 100, 10)
     if len(values) < 4 * step:
         return None
