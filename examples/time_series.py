@@ -20,7 +20,9 @@ def cycle(y):
 
     def step(past, observed):
         # The recursion carries the value that the site returns, so simulations follow their own past.
-        value = numpyro.sample("y", dist.Normal(level + lags[0] * past[0] + lags[1] * past[1], noise), obs=observed)
+        value = numpyro.sample(
+            "y", dist.Normal(level + lags[0] * past[0] + lags[1] * past[1], noise), obs=observed
+        )
         return (value - level, past[0]), None
 
     scan(step, (0.0, 0.0), y)

@@ -45,9 +45,8 @@ def _is_precise(rule: Rule, task: Task) -> bool:
 def fit_automatically(task: Task, larger: Callable[[], Task]) -> Rule:
     """Climb only while held-out risk still falls. ``larger`` gives the task with more simulations."""
     linear = pilot = Rule((fit_pilot(task),))
-    precise = _is_precise(linear, task)
-    if precise or _looks_gaussian(linear, task):
-        linear, gain = corrected(linear, task, rounds=5 if precise else 1)
+    if _is_precise(pilot, task):
+        linear, gain = corrected(pilot, task, rounds=5)
         if gain < _NEGLIGIBLE_GAIN and _looks_gaussian(linear, task):
             return with_decision(linear, task, [32])
     task = larger()

@@ -91,11 +91,13 @@ class Autoregressive(TableSummary):
     Args:
         order: The number of lags. By default about the square root of the length, and at most 20.
         method: ``"yule-walker"`` or ``"burg"``.
+        centre: Subtract the mean. Near a unit root that costs much information if it is known to be zero.
     """
 
     effort = 2
     order: int | None = None
     method: Literal["yule-walker", "burg"] = "yule-walker"
+    centre: bool = True
 
     def __post_init__(self) -> None:
         if self.order is not None:
@@ -112,7 +114,7 @@ class Autoregressive(TableSummary):
         return replace(self, order=order)
 
     def reduce(self, table: np.ndarray, block: Block) -> np.ndarray:
-        mean, sd, standard = standardise(block.domain.to_real(table))
+        mean, sd, standard = standardise(block.domain.to_real(table), self.centre)
         order = self.order or 1
         coefficients = burg(standard, order)[0] if self.method == "burg" else _yule_walker(standard, order)
         unexplained = (1 - _reflections(coefficients)[0] ** 2).prod(-1, keepdims=True)

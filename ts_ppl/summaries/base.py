@@ -152,9 +152,9 @@ def fisher_z(correlation: np.ndarray) -> np.ndarray:
     return np.arctanh(np.clip(correlation, -1 + 1e-12, 1 - 1e-12))
 
 
-def standardise(table: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The mean, the standard deviation and the standardised values along the last axis."""
-    mean = table.mean(-1, keepdims=True)
+def standardise(table: np.ndarray, centre: bool = True) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The mean, the standard deviation and the standardised values along the last axis; or about zero."""
+    mean = table.mean(-1, keepdims=True) * centre
     centred = table - mean
     sd = np.sqrt(np.vecdot(centred, centred)[..., None] / table.shape[-1])
     return mean, sd, np.divide(centred, np.where(sd > 0, sd, 1.0), out=centred)

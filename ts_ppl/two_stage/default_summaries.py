@@ -99,14 +99,16 @@ def _for_structured(block: Block, context: Context) -> Choice:
         return [(LeastSquares(), block)]
     table = block.domain.to_real(block.read(context.sample()))
     ar_order, ma_order = memory(table)
+    mean, sd, _ = standardise(table)
     chosen: Choice
     if ma_order and ma_order <= 4 and (ar_order is None or ma_order < ar_order):
-        mean, sd, _ = standardise(table)
         # With zero mean, n * mean^2 / variance averages at most the sum of the 2q + 1 autocorrelations.
         centre = np.nanmean(block.rows * (mean / sd) ** 2) > 2 * ma_order + 1
         chosen = [(Autoregressive(ma_order), block), (MovingAverage(ma_order, bool(centre)), block)]
     elif ar_order is not None:
         chosen = [(Autoregressive(ar_order + 2, "burg"), block), (Ends(), block)]
+        if np.nanmedian(np.abs(mean) / sd) < 0.5:
+            chosen += [(Autoregressive(max(ar_order, 1), "burg", centre=False), block)]
     else:
         chosen = [(Autoregressive(method="burg"), block), (Ends(), block)]
         chosen += [(Spectrum(), block)] if block.width == 1 else []

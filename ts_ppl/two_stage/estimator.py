@@ -170,7 +170,7 @@ class Estimator:
             data = {
                 site: own[start : start + step]
                 if isinstance(own, np.ndarray)
-                else np.stack([own[i] for i in rows])
+                else np.stack([own[i] for i in rows.tolist()])
                 for site, own in sets.columns.items()
             }
             if faults := self.reader.faults(data):
@@ -185,7 +185,8 @@ class Estimator:
     def _apply(self, sets: DataSets, single: bool) -> tuple[Estimate, np.ndarray]:
         count, shapes = len(sets.labels), self.support.shapes
         centre, scale, point = np.full((3, count, len(self.support.low)), np.nan)
-        excess, invalid, atypical = np.zeros(count), dict(sets.invalid), {}
+        excess, invalid = np.zeros(count), dict(sets.invalid)
+        atypical: dict[int, str] = {}
         with progress("Estimating", count, "data sets") as bar, np.errstate(all="ignore"), single_blas():
             for rows, data in self._valid_chunks(sets, invalid):
                 inputs = self.first_stage.encode(self.first_stage.summarise(data))
