@@ -42,10 +42,13 @@ def _is_precise(rule: Rule, task: Task) -> bool:
     return bool((np.median(rule.predict(held.inputs).scale, axis=0) <= (high - low) / 20).all())
 
 
-def fit_automatically(task: Task, larger: Callable[[], Task]) -> Rule:
-    """Climb only while held-out risk still falls. ``larger`` gives the task with more simulations."""
+def fit_automatically(task: Task, larger: Callable[[], Task], local: bool = False) -> Rule:
+    """Climb only while held-out risk still falls. ``larger`` gives the task with more simulations.
+
+    ``local`` says that the draws cover only a small region, where a linear rule is likely to do.
+    """
     linear = pilot = Rule((fit_pilot(task),))
-    if _is_precise(pilot, task):
+    if local or _is_precise(pilot, task):
         linear, gain = corrected(pilot, task, rounds=5)
         if gain < _NEGLIGIBLE_GAIN and _looks_gaussian(linear, task):
             return with_decision(linear, task, [32])

@@ -152,7 +152,7 @@ def refine(estimator: "Estimator", problem: Problem, seed: Seed, num_simulations
                 break
         examples = replace(examples, targets=examples.targets[:, : len(support.low)])
         task = make_task(examples, support.shapes, support.low, support.high, estimator.loss, source.seed)
-        rule = fit_automatically(task, lambda: task)
+        rule = fit_automatically(task, lambda: task, local=True)
         false_alarm = estimator.typicality.false_alarm
         local = estimator.calibrated(
             estimator.reader, first_stage, collector.names, rule, task, support, false_alarm
