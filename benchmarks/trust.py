@@ -68,7 +68,7 @@ def g_and_k(y):
 def refinement(quick):
     truth, problem = dict(zip("abgk", (3.0, 1.0, 2.0, 0.5), strict=True)), g_and_k.bind(np.zeros(10_000))
     estimator, shapes = ts.train(problem, num_simulations=5000 if quick else None), dict.fromkeys(truth, ())
-    data = ts.simulate(problem, 4 if quick else 200, seed=2, given=truth).data["y"]
+    data = ts.simulate(problem, 4 if quick else 300, seed=2, given=truth).data["y"]
     bound, point = flatten(ts.crlb(problem, truth).variance, shapes), flatten(truth, shapes)
     refined, seconds = zip(
         *(timed(estimator.refine, g_and_k.bind(y), seed=i) for i, y in enumerate(data)), strict=True
