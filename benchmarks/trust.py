@@ -2,6 +2,7 @@
 
 import warnings
 
+import jax
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
@@ -68,14 +69,21 @@ def g_and_k(y):
 def refinement(quick):
     truth, problem = dict(zip("abgk", (3.0, 1.0, 2.0, 0.5), strict=True)), g_and_k.bind(np.zeros(10_000))
     estimator, shapes = ts.train(problem, num_simulations=5000 if quick else None), dict.fromkeys(truth, ())
-    data = ts.simulate(problem, 4 if quick else 300, seed=2, given=truth).data["y"]
-    bound, point = flatten(ts.crlb(problem, truth).variance, shapes), flatten(truth, shapes)
+    data = ts.simulate(problem, 4 if quick else 100, seed=2, given=truth).data["y"]
+    covariance, point = ts.crlb(problem, truth).covariance.to_numpy(), flatten(truth, shapes)
+    bound = np.diag(covariance)
+    # The score at the truth gives an error whose mean square is exactly the bound. As a control variate it
+    # takes most of the sampling noise out of the ratio.
+    with jax.enable_x64(True):
+        score = jax.jit(jax.grad(lambda p, y: ts.distributions.GAndK(*p).log_prob(y).sum()))
+        efficient = np.array([score(point, y) for y in data]) @ covariance
     refined, seconds = zip(
         *(timed(estimator.refine, g_and_k.bind(y), seed=i) for i, y in enumerate(data)), strict=True
     )
     rows = []
     for name, results in {"amortised": [estimator.estimate(y) for y in data], "refined": refined}.items():
         squares = np.array([(flatten(result.point, shapes) - point) ** 2 / bound for result in results])
+        squares += 1 - efficient**2 / bound
         low, high = np.array([list(ends(result, shapes)) for result in results]).transpose(1, 0, 2)
         rows.append({
             "estimate": name, "MSE/CRLB of a, b, g, k": squares.mean(0).round(2),

@@ -7,8 +7,7 @@ from math import comb
 from typing import Self
 
 import numpy as np
-from scipy.cluster.vq import kmeans2
-from scipy.spatial.distance import cdist
+import scipy  # which loads its subpackages on first use
 
 from ts_ppl.errors import ModelError
 from ts_ppl.limits import require_count, require_memory
@@ -114,17 +113,24 @@ class Radial(FeatureMap):
     def fitted(self, inputs: Inputs, rng: np.random.Generator) -> Self:
         scaler = Scaler.fit(inputs.core)
         points = np.unique(scaler.squashed(inputs.core[:5000]).astype(float), axis=0)
-        centres = kmeans2(points, min(self.count, len(points)), iter=3, minit="points", rng=rng)[0]
+        centres = scipy.cluster.vq.kmeans2(
+            points, min(self.count, len(points)), iter=3, minit="points", rng=rng
+        )[0]
         return replace(self, scaler=scaler, centres=centres)
 
     def __call__(self, inputs: Inputs) -> np.ndarray:
         assert self.scaler is not None
         assert self.centres is not None
         radius = (
-            np.sort(cdist(self.centres, self.centres), axis=1)[:, min(6, len(self.centres) - 1)] * self.width
+            np.sort(scipy.spatial.distance.cdist(self.centres, self.centres), axis=1)[
+                :, min(6, len(self.centres) - 1)
+            ]
+            * self.width
         )
         bumps = np.exp(
-            -0.5 * cdist(self.scaler.squashed(inputs.core), self.centres, "sqeuclidean") / radius**2
+            -0.5
+            * scipy.spatial.distance.cdist(self.scaler.squashed(inputs.core), self.centres, "sqeuclidean")
+            / radius**2
         )
         return np.concatenate([Encoded()(inputs), bumps], axis=1)
 

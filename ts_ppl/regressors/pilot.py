@@ -1,6 +1,7 @@
 """The first step of every rule: ridge regression, weighted by a fitted scale of its own errors."""
 
 from dataclasses import dataclass
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from ts_ppl.regressors.algebra import LeastSquares, Scaler, fit_log_scale, with_
 from ts_ppl.regressors.base import Examples, Guess, Inputs, Step, Task
 from ts_ppl.regressors.feature_maps import Encoded, FeatureMap
 from ts_ppl.regressors.links import Link, candidate_links
+from ts_ppl.threads import in_threads
 
 _OWN_WEIGHTS = 6  # with more parameters than this, they share one set of weights, and so one factorisation
 
@@ -199,11 +201,14 @@ def _choose(
             {squashed if features == Encoded() else features: own for features, own in groups.items()}
         )
     scores = np.zeros((len(forms), len(links), len(task.low)))
-    for i, form in enumerate(forms if scores[..., 0].size > 1 else []):
-        fitter = _Fitter(examples, form, ridge, weighted=True)
-        for j, candidate in enumerate(links):
-            real = candidate(examples.targets)
-            scores[i, j] = fitter.fit(real, 0.1)[2] - examples.mean(np.log(candidate.inverse(real)[1]))
+    if scores[..., 0].size > 1:
+        fitters = [_Fitter(examples, form, ridge, weighted=True) for form in forms]
+
+        def score(pair: tuple[_Fitter, Link]) -> np.ndarray:
+            real = pair[1](examples.targets)
+            return pair[0].fit(real, 0.1)[2] - examples.mean(np.log(pair[1].inverse(real)[1]))
+
+        scores[:] = np.reshape(in_threads(score, list(product(fitters, links))), scores.shape)
     # Values on a bound, as of a discrete target, would give a log link a boundless likelihood.
     scores[:, 1:, ((examples.targets == task.low) | (examples.targets == task.high)).mean(0) > 0.01] = -np.inf
     best_form, best = np.divmod(

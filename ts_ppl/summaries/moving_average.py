@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from scipy import fft, ndimage
+import scipy
 
 from ts_ppl.limits import require_count
 from ts_ppl.summaries.base import Encoding, TableSummary, log_spread, side_by_side
@@ -88,10 +88,10 @@ class _SineFit:
         angles = np.pi * np.arange(1, size + 1) / (size + 1)
         self.cosines = np.cos(np.arange(order + 1)[:, None] * angles) * np.r_[1, [2] * order][:, None]
         self._ends = 2 * np.sin(angles) / (size + 1) ** 0.5 * (np.arange(size) % 2 == np.c_[[0, 1]])
-        self._sines = fft.dst(series, type=1, norm="ortho")
+        self._sines = scipy.fft.dst(series, type=1, norm="ortho")
         products = (self.cosines[:, None] * self.cosines).reshape(-1, size).T
         power = self._sines**2 + 1e-12
-        self.spectrum = ndimage.uniform_filter1d(power, max(size // 10, 3), mode="reflect").clip(1e-12)
+        self.spectrum = scipy.ndimage.uniform_filter1d(power, max(size // 10, 3), mode="reflect").clip(1e-12)
         for _ in range(5):
             weights = 1 / self.spectrum**2
             gram = (weights @ products).reshape(-1, order + 1, order + 1)

@@ -19,8 +19,8 @@ from ts_ppl.model.prior import from_free, to_free
 from ts_ppl.model.problem import Problem
 from ts_ppl.model.roles import local_sites
 from ts_ppl.regressors.automatic import fit_automatically
-from ts_ppl.regressors.base import Examples, Inputs, Rule, Task
-from ts_ppl.regressors.pilot import fit_pilot
+from ts_ppl.regressors.base import Examples, Inputs, Task
+from ts_ppl.regressors.linear import Linear
 from ts_ppl.seeds import Seed, entropy, generator
 from ts_ppl.threads import single_blas
 from ts_ppl.two_stage.examples import Collector, make_task
@@ -109,7 +109,7 @@ def _draw(
 
 
 def _next_window(task: Task, observed: Inputs) -> _Window:
-    rule = Rule((fit_pilot(task),))
+    rule = Linear().fit(task)
     guess, errors = rule.predict(observed), task.held_out.errors(rule.predict(task.held_out.inputs))
     return _Window.around(guess.centre[0], errors * guess.scale)
 

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from scipy.cluster.vq import kmeans2
+import scipy
 
 from ts_ppl.errors import ModelError
 from ts_ppl.model.obstacles import require_likelihood
@@ -55,7 +55,7 @@ def _anchors(problem: Problem, seed: int, anchors: Any) -> np.ndarray:
     free = free[np.isfinite(free).all(1)]
     centre, spread = np.median(free, axis=0), np.subtract(*np.percentile(free, [75, 25], axis=0))
     standard = np.clip((free - centre) / spread, -2, 2)
-    return centre + spread * kmeans2(standard, int(anchors), minit="++", rng=seed)[0]
+    return centre + spread * scipy.cluster.vq.kmeans2(standard, int(anchors), minit="++", rng=seed)[0]
 
 
 def score_function(problem: Problem | None, seed: int, anchors: Any) -> Callable[[Data], np.ndarray]:
