@@ -10,7 +10,7 @@ from ts_ppl.regressors.network import Network
 from ts_ppl.regressors.neural import with_decision
 from ts_ppl.regressors.pilot import fit_pilot
 
-_NEGLIGIBLE_GAIN = 0.02
+_NO_GAIN, _NEGLIGIBLE_GAIN = 0.003, 0.02
 
 
 def _looks_gaussian(rule: Rule, task: Task) -> bool:
@@ -49,6 +49,9 @@ def fit_automatically(task: Task, larger: Callable[[], Task], local: bool = Fals
     """
     linear = pilot = Rule((fit_pilot(task),))
     if local or _is_precise(pilot, task):
+        # A trial on a few of the examples is enough to show that there is nothing to correct.
+        if _looks_gaussian(pilot, task) and corrected(pilot, task.limited(8192), rounds=1)[1] < _NO_GAIN:
+            return with_decision(pilot, task, [32])
         linear, gain = corrected(pilot, task, rounds=5)
         if gain < _NEGLIGIBLE_GAIN and _looks_gaussian(linear, task):
             return with_decision(linear, task, [32])

@@ -54,7 +54,6 @@ def order_statistic_cost(problem: Problem, site: str) -> int | None:
     return cost[0]
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
 def _draw(program: Program, names: tuple[str, ...], inputs: Any, keys: Any, given: Any, uniforms: Any) -> Any:
     def one(key: Any, given: dict[str, Any], uniforms: dict[str, Any]) -> dict[str, Any]:
         drawn = {site.name for site in program.sites.values() if site.sampled} - given.keys()
@@ -66,6 +65,12 @@ def _draw(program: Program, names: tuple[str, ...], inputs: Any, keys: Any, give
         }
 
     return jax.vmap(one)(keys, given, uniforms)
+
+
+_draw_optimised = jax.jit(_draw, static_argnums=(0, 1))
+_draw_quickly_compiled = jax.jit(
+    _draw, static_argnums=(0, 1), compiler_options={"xla_backend_optimization_level": 1}
+)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -87,6 +92,7 @@ class Sampler:
         given: Values of latent sites, one per draw or one for all.
         proposal: Distributions that replace the priors of some sites.
         repeats: This many consecutive draws share the values of the sites in ``shared``.
+        light: A draw is so cheap that optimising its code would take longer than running it.
     """
 
     problem: Problem
@@ -97,6 +103,7 @@ class Sampler:
     proposal: Mapping[str, dist.Distribution] = field(default_factory=dict)
     repeats: int = 1
     shared: tuple[str, ...] = ()
+    light: bool = False
 
     @property
     def values_per_draw(self) -> int:
@@ -140,7 +147,8 @@ class Sampler:
                 keys = numbered_keys(self.entropy ^ 2**62, numbers // self.repeats)
                 given |= _draw_sites(problem.program, self.shared, problem.inputs, keys, dict(self.proposal))
             keys = numbered_keys(self.entropy, numbers)
-            return _draw(problem.program, self.names, problem.inputs, keys, given, uniforms)
+            draw = _draw_quickly_compiled if self.light else _draw_optimised
+            return draw(problem.program, self.names, problem.inputs, keys, given, uniforms)
 
     def _uniforms(self, stream: int, size: int, ranks: np.ndarray, numbers: np.ndarray) -> np.ndarray:
         block = 256

@@ -59,7 +59,7 @@ class MixtureQuantiles(Quantiles):
     A narrow component is known far more precisely than a smooth function of the quantiles can express.
     """
 
-    effort = 0.1
+    effort = 0.4
     clusters: int = 2
 
     def encode(self, summary: np.ndarray, block: Block) -> Encoding:

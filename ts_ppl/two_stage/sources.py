@@ -159,7 +159,8 @@ class ModelSource(Source):
         self.blocks = model_blocks(problem, targets, lambda: self.sample)
 
     def chunks(self, start: int, stop: int, ranks: Ranks) -> Iterator[Chunk]:
-        sampler = replace(self._sampler, ranks=ranks)
+        light = all(site in ranks and self._costs[site] == 1 for site in self.data_shapes)
+        sampler = replace(self._sampler, ranks=ranks, light=light)
         return sampler.chunks(start, stop, sampler.chunk_size(2**30))
 
     def prior_draws(self, names: tuple[str, ...], count: int) -> Chunk:
