@@ -147,3 +147,13 @@ def test_recorded_features_of_mixed_scale_are_kept_whole(seed):
     estimator = quick(ts.Simulations({"theta": theta}, {"x": features}), 4000)
     assert "Identity" in estimator.first_stage.description
     assert estimator.validation.loc["theta", "rmse"] < 1.15 * (1 + loadings @ loadings) ** -0.5
+
+
+def test_extreme_tails_do_not_hide_the_location():
+    def model():
+        parameters = [sample(name, dist.Uniform(0, 10)) for name in "abgk"]
+        sample("y", ts.distributions.GAndK(*parameters).expand([10_000]))
+
+    estimator = ts.train(ts.simulator(model, data="y").bind(), num_simulations=20_000)
+    # The sample median's sd is 1.25 b / 100, so its median error over the prior is about 0.03.
+    assert estimator.validation.loc["a", "median error"] < 0.045

@@ -44,7 +44,7 @@ class CensoredQuantiles(TableSummary):
         )
         # With fewer than two other values there is no spread, and its floor would be a wild outlier.
         few = (1 - shares.sum(1)) * block.rows < 1.5
-        rest.core[few, 1] = 0.0
+        rest.core[few, 1] = rest.core[few, -1] = 0.0
         spread = rest.extra[:, :1]
         extra = [counted.extra, rest.extra, spread * counted.core, spread * counted.extra]
         return Encoding(np.concatenate([counted.core, rest.core], axis=1), np.concatenate(extra, axis=1))

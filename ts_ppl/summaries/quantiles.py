@@ -105,12 +105,21 @@ class Quantiles(TableSummary):
         mean = (raw @ mass)[..., None]
         rms = np.sqrt((((real - location) / spread) ** 2) @ mass)[..., None]
         shape = [squash((block.domain.to_real(mean) - location) / spread, 0.5), np.log(rms + 1e-3)]
-        core = side_by_side(location, np.log(spread), standard, *shape)
-        return Encoding(core, side_by_side(spread, spread * standard, spread * shape[0], spread * shape[1]))
+        core = [location, np.log(spread), standard, *shape]
+        extra = [spread, spread * standard, spread * shape[0], spread * shape[1]]
+        if self._has_middle(block):
+            # Tails can be so heavy that they swamp any average, while the middle stays sharp.
+            low, high = (real[..., [i]] for i in (len(levels) // 2 - 2, (len(levels) + 3) // 2))
+            middle = real[..., (len(levels) - 1) // 2 : len(levels) // 2 + 1].mean(-1, keepdims=True)
+            core += [middle, log_spread(high - low + 1e-12 * spread, middle)]
+            extra += [low - middle, high - middle]
+        return Encoding(side_by_side(*core), side_by_side(*extra))
+
+    def _has_middle(self, block: Block) -> bool:
+        return len(self._levels) >= 20 and block.rows >= 200 and not block.domain.discrete
 
     def names(self, block: Block) -> list[str]:
         statistics = [f"standardised {100 * level:.3g}% quantile" for level in np.sort(self._levels)]
-        statistics = ["location", "spread", *statistics, "mean", "tail weight"][
-            : 1 if len(statistics) == 1 else None
-        ]
-        return block.label(statistics, block.width)
+        statistics = ["location", "spread", *statistics, "mean", "tail weight"]
+        statistics += ["median", "central spread"] if self._has_middle(block) else []
+        return block.label(statistics[:1] if len(self._levels) == 1 else statistics, block.width)
