@@ -59,8 +59,11 @@ class MixtureQuantiles(Quantiles):
     A narrow component is known far more precisely than a smooth function of the quantiles can express.
     """
 
-    effort = 0.4
+    effort = 0.1
     clusters: int = 2
+
+    def _has_middle(self, block: Block) -> bool:
+        return False  # the middle of a mixture may be a gap between its clusters
 
     def encode(self, summary: np.ndarray, block: Block) -> Encoding:
         core, extra = super().encode(summary, block)
