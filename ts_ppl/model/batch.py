@@ -91,6 +91,7 @@ class Group:
     problem: Problem
     rows: np.ndarray  # positions in the batch
     varying: dict[str, np.ndarray]
+    sizes: np.ndarray | None = None  # each member's true number of rows; None if nothing is padded
 
     @property
     def fixed(self) -> dict[str, np.ndarray]:
