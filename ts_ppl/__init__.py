@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from ts_ppl.model.problem import Problem, simulator
     from ts_ppl.report import Assessment, Comparison, assess, compare
     from ts_ppl.simulation import Simulations, simulate
+    from ts_ppl.storage import load
     from ts_ppl.two_stage import Estimator, train
 
 # Each name loads its module on first use, so that a program pays only for the libraries that it needs.
@@ -27,14 +28,15 @@ _HOMES = {
     "model.problem": ("Problem", "simulator"),
     "report": ("Assessment", "Comparison", "assess", "compare"),
     "simulation": ("Simulations", "simulate"),
+    "storage": ("load",),
     "two_stage": ("Estimator", "train"),
 }
 
 __all__ = [
     "Assessment", "Batch", "Bound", "Comparison", "DataError", "Estimate", "Estimator", "FitError", "Match",
     "ModelError", "Posterior", "Problem", "ReliabilityWarning", "Simulations", "assess", "compare", "crlb",
-    "distributions", "features", "losses", "match", "matching", "mle", "nuts", "posterior", "regressors",
-    "simulate", "simulator", "summaries", "train", "weighted",
+    "distributions", "features", "load", "losses", "match", "matching", "mle", "nuts", "posterior",
+    "regressors", "simulate", "simulator", "summaries", "train", "weighted",
 ]  # fmt: skip
 
 

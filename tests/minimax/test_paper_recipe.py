@@ -15,7 +15,7 @@ from ts_ppl.regressors.base import Examples, Inputs, Task
 
 PAPER = runpy.run_path(str(Path(__file__).resolve().parents[2] / "examples" / "paper.py"))
 QUANTILES = np.sort(np.random.default_rng(0).uniform(1, 5, (200, 10)), axis=1)
-INPUTS = Inputs(QUANTILES, QUANTILES, QUANTILES[:, :0])
+INPUTS = Inputs(QUANTILES, QUANTILES, QUANTILES[:, :0], QUANTILES[:, :0])
 
 
 def test_feature_maps_follow_the_equations():

@@ -122,7 +122,7 @@ def test_invalid_members_get_nan_and_one_warning(estimator):
         (np.r_[np.ones(SIZE - 1), np.nan], f"'y': 1 of {SIZE}.*position {SIZE - 1}"),
         (np.r_[0, np.ones(SIZE - 1)], "'y'.*Rounded"),
         ([], "'y'.*empty"),
-        (np.ones(10), "'y'.*for this sample size"),
+        (np.ones(10), "'y'.*sizes="),
         (np.ones((SIZE, 1)), "'y'.*ravel"),
         (np.ones((2, SIZE)), "estimate_many"),
         ({"x": np.ones(SIZE)}, r"\['x'\].*\['y'\]"),

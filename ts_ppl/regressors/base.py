@@ -31,6 +31,7 @@ class Inputs(NamedTuple):
     raw: np.ndarray
     core: np.ndarray
     extra: np.ndarray
+    known: np.ndarray  # what sets the precision beside the parameters: the log sample size, where it varies
 
     def take(self, rows: slice | np.ndarray) -> "Inputs":
         return Inputs(*(part[rows] for part in self))
@@ -46,6 +47,7 @@ class Guess(NamedTuple):
     centre: np.ndarray  # of the posterior
     scale: np.ndarray  # of the error of the centre
     point: np.ndarray  # the estimate; the centre, under Bayes risk with squared loss
+    known: np.ndarray  # ``Inputs.known``, which places a data set as the centre does
 
     def take(self, rows: slice | np.ndarray) -> "Guess":
         return Guess(*(part[rows] for part in self))

@@ -43,7 +43,10 @@ class Correction(Step):
             varying_features(local, self.degree) @ self.shift, -ERROR_LIMIT, ERROR_LIMIT
         )
         return Guess(
-            centre, guess.scale * np.exp(np.clip(_scale_features(local) @ self.log_scale, -5, 3)), centre
+            centre,
+            guess.scale * np.exp(np.clip(_scale_features(local) @ self.log_scale, -5, 3)),
+            centre,
+            guess.known,
         )
 
 

@@ -29,7 +29,10 @@ class Fitted(Step):
             [model.predict(features) for model in self.models]
         )
         return Guess(
-            centre, guess.scale * np.exp(np.clip(with_intercept(features) @ self.log_scale, -5, 3)), centre
+            centre,
+            guess.scale * np.exp(np.clip(with_intercept(features) @ self.log_scale, -5, 3)),
+            centre,
+            guess.known,
         )
 
 

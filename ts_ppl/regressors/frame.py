@@ -41,7 +41,7 @@ class Chart:
     def _real(guess: Guess, link: Link) -> np.ndarray:
         # A centre near or past a bound is moved a fraction of its error inside, where the link is finite.
         margin = np.minimum(0.05 * guess.scale, (link.high - link.low) / 4)
-        return link(np.clip(guess.centre, link.low + margin, link.high - margin))
+        return np.hstack([link(np.clip(guess.centre, link.low + margin, link.high - margin)), guess.known])
 
     def position(self, guess: Guess) -> np.ndarray:
         return self.scaler.squashed(self._real(guess, self.link))

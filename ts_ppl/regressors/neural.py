@@ -101,7 +101,7 @@ class Neural(Step):
             return guess._replace(point=guess.centre + guess.scale * outputs)
         shift, log_scale = np.split(outputs, 2, axis=1)
         centre = guess.centre + guess.scale * shift
-        return Guess(centre, guess.scale * np.exp(np.clip(log_scale, -20, 20)), centre)
+        return Guess(centre, guess.scale * np.exp(np.clip(log_scale, -20, 20)), centre, guess.known)
 
 
 def check_loss(loss: Loss, shapes: dict[str, tuple[int, ...]]) -> None:

@@ -82,7 +82,7 @@ class Pilot(Step):
             real = np.where(centre == (held := np.clip(centre, self.low, self.high)), real, self.link(held))
             scale = (self.link.inverse(real + scale)[0] - self.link.inverse(real - scale)[0]) / 2
         scale = np.maximum(np.minimum(scale, self.high - self.low), np.abs(centre) * 1e-15 + 1e-150)
-        return Guess(centre, scale, centre)
+        return Guess(centre, scale, centre, inputs.known)
 
 
 def _modesty(design: np.ndarray) -> np.ndarray:

@@ -1,5 +1,6 @@
 """Data sites whose rows belong together, seen as one table."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
@@ -9,6 +10,7 @@ import numpy as np
 from ts_ppl.domain import Domain
 
 Data = Mapping[str, np.ndarray]
+SIZE = "\0size"  # the key of each data set's sample size, which no site's name can be mistaken for
 View = Literal["columns", "pooled", "row means", "row spreads"]
 
 
@@ -63,7 +65,8 @@ class Block:
         if self.stacked:
             table = np.stack([data[site].reshape(count, -1) for site in self.sites], axis=-1)
         else:
-            rows = self.rows if self.keep is None else len(self.keep)
+            # The rows are counted, since i.i.d. data may come in any number.
+            rows = sum(math.prod(data[site].shape[1:]) for site in self.sites) // self.columns
             parts = [data[site].reshape(count, rows, -1).mT for site in self.sites]
             table = parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)
         table = np.asarray(table if self.keep is None else table[..., self.keep], dtype)

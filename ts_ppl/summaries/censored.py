@@ -43,7 +43,7 @@ class CensoredQuantiles(TableSummary):
             Quantiles(_LEVELS).encode(quantiles, block),
         )
         # With fewer than two other values there is no spread, and its floor would be a wild outlier.
-        few = (1 - shares.sum(1)) * block.rows < 1.5
+        few = quantiles[:, 0] == quantiles[:, -1]
         rest.core[few, 1] = rest.core[few, -1] = 0.0
         spread = rest.extra[:, :1]
         extra = [counted.extra, rest.extra, spread * counted.core, spread * counted.extra]

@@ -11,7 +11,7 @@ import numpy as np
 from ts_ppl.arrays import as_numbers
 from ts_ppl.errors import ModelError
 from ts_ppl.summaries.base import Context, Part, Summary
-from ts_ppl.summaries.block import Data
+from ts_ppl.summaries.block import SIZE, Data
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,16 +49,23 @@ class FunctionPart(Part):
     def _compiled(self) -> Callable[[Data], Any]:
         return jax.jit(jax.vmap(lambda data: jax.numpy.asarray(self._one(data))))
 
+    def _results(self, data: Data, any_size: bool) -> Any:
+        count = len(data[self.sites[0]])
+        each = (self._one({site: values[i].copy() for site, values in data.items()}) for i in range(count))
+        # Where sizes vary, compiling for each would cost more than it saves, unless JAX has to anyway.
+        if any_size and not isinstance(first := next(each), jax.Array):
+            return [first, *each]
+        try:
+            # Padding to a power of two keeps the number of compilations small.
+            rows = np.minimum(np.arange(2 ** int(np.ceil(np.log2(count)))), count - 1)
+            return np.asarray(self._compiled({site: values[rows] for site, values in data.items()}))[:count]
+        except Exception:  # it is written in plain NumPy; a real fault is raised again here
+            return [first, *each] if any_size else list(each)
+
     def summarise(self, data: Data) -> np.ndarray:
-        data = {site: self._visible(site, data[site]) for site in self.sites}
         count = len(data[self.sites[0]])
         with jax.enable_x64(True):
-            try:
-                # Padding to a power of two keeps the number of compilations small.
-                rows = np.minimum(np.arange(2 ** int(np.ceil(np.log2(count)))), count - 1)
-                results: Any = np.asarray(self._compiled({s: a[rows] for s, a in data.items()}))[:count]
-            except Exception:  # it is written in plain NumPy; a real fault is raised again below
-                results = [self._one({s: a[i].copy() for s, a in data.items()}) for i in range(count)]
+            results = self._results({s: self._visible(s, data[s]) for s in self.sites}, SIZE in data)
         summary = as_numbers(results)
         if summary is None or summary.ndim > 2 or not summary.size:
             shapes = sorted(

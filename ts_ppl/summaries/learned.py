@@ -90,7 +90,7 @@ class Learned(TableSummary):
             rows, overall = _standardised(block.read(data), block)
         rng, window = generator(context.seed, 4), self._window(block)
         # Averages over some of the rows teach the same features, at a fraction of the cost.
-        rows = rows[:, :_MOST_ROWS] if window > 1 else rows[:, rng.permutation(block.rows)[:_MOST_ROWS]]
+        rows = rows[:, :_MOST_ROWS] if window > 1 else rows[:, rng.permutation(rows.shape[1])[:_MOST_ROWS]]
         usable = np.isfinite(rows).all((1, 2)) & np.isfinite(overall).all(1) & np.isfinite(targets).all(1)
         arrays = rows[usable], _normal_scores(overall[usable]), _normal_scores(targets[usable])
         size = self.size or min(4 * context.num_targets, 64)
@@ -107,7 +107,7 @@ class Learned(TableSummary):
 
     def reduce(self, table: np.ndarray, block: Block) -> np.ndarray:
         rows, overall = _standardised(table, block)
-        step = max(4096 // block.rows, 1)
+        step = max(4096 // rows.shape[1], 1)
         pieces = (rows[i : i + step] for i in range(0, len(rows), step))
         learned = [_pooled(list(self.weights), piece, self._window(block), np) for piece in pieces]
         return np.concatenate([overall, np.concatenate(learned)], axis=1)

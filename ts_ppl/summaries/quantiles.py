@@ -72,6 +72,10 @@ class Quantiles(TableSummary):
         positions = self._positions(size)
         return np.union1d(np.floor(positions), np.ceil(positions)).astype(int)
 
+    def are_order_statistics(self, size: int) -> bool:
+        """Does every level fall on a value of a sample of this size?"""
+        return not (self._positions(size) % 1).any()
+
     def interpolate(self, statistics: np.ndarray, ranks: np.ndarray, size: int) -> np.ndarray:
         """The quantiles, from order statistics ``(..., len(ranks))``."""
         positions = self._positions(size)

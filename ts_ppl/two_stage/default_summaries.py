@@ -15,6 +15,7 @@ from ts_ppl.summaries import (
     MovingAverage,
     Quantiles,
     Spectrum,
+    Volatility,
 )
 from ts_ppl.summaries.autoregressive import memory
 from ts_ppl.summaries.base import Context, Part, TableSummary, standardise
@@ -30,9 +31,11 @@ from ts_ppl.summaries.dynamics import (
 )
 from ts_ppl.summaries.frequencies import atoms
 from ts_ppl.summaries.mixture import MixtureQuantiles
+from ts_ppl.summaries.volatility import has_volatility
 
 _FEW_VALUES = 32
 _FEW_COLUMNS = 8
+_LONG_SERIES = 100
 Choice = list[tuple[TableSummary, Block]]
 
 
@@ -97,6 +100,19 @@ def _for_structured(block: Block, context: Context) -> Choice:
         return [(Moments(2), block), *_across_columns(block), *lags]
     if block.kind == "design" or block.rows < 8:
         return [(LeastSquares(), block)]
+    if block.width > _FEW_COLUMNS or block.domain.discrete or block.rows < _LONG_SERIES:
+        return _for_series(block, context)
+    table = block.read(context.sample())[:128]
+    if not has_volatility(table, block):
+        return _for_series(block, context)
+    fit = Volatility().fitted(block, context)
+    # Where the fit leaves nothing unexplained, further statistics would only carry noise into the estimate,
+    # and bias too if the real data have heavier tails than the model, as returns do.
+    alone = block.width == 1 and block.design is None and fit.explains(table, block)
+    return [(fit, block), *([] if alone else _for_series(block, context))]
+
+
+def _for_series(block: Block, context: Context) -> Choice:
     table = block.domain.to_real(block.read(context.sample()))
     ar_order, ma_order = memory(table)
     mean, sd, _ = standardise(table)

@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from html import escape
+from os import PathLike
 from typing import Any
 
 import numpy as np
@@ -13,20 +14,20 @@ from ts_ppl.errors import DataError, FitError, ReliabilityWarning
 from ts_ppl.estimate import Estimate, Intervals
 from ts_ppl.labels import entry_names, flatten, unflatten
 from ts_ppl.losses import Loss
-from ts_ppl.model.batch import warn_invalid
+from ts_ppl.model.batch import Batch, warn_invalid
 from ts_ppl.model.problem import Problem
 from ts_ppl.progress import progress
-from ts_ppl.regressors.base import Guess, Inputs, Rule, Task
+from ts_ppl.regressors.base import Guess, Inputs, Rule, Task, pieces
 from ts_ppl.seeds import Seed
-from ts_ppl.summaries.block import Data
+from ts_ppl.summaries.block import SIZE
 from ts_ppl.threads import single_blas
+from ts_ppl.two_stage.batches import read_batch
 from ts_ppl.two_stage.calibration import Calibration
+from ts_ppl.two_stage.data_sets import DataSets
 from ts_ppl.two_stage.first_stage import FirstStage
-from ts_ppl.two_stage.reader import DataSets, Reader
+from ts_ppl.two_stage.reader import Reader
 from ts_ppl.two_stage.support import Support
 from ts_ppl.two_stage.typicality import Typicality
-
-_CHUNK_VALUES, _CHUNK_SETS = 2**23, 2048
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -58,7 +59,7 @@ class Estimator:
         support: Support,
         false_alarm: float,
     ) -> "Estimator":
-        task = task.limited(16_000)
+        core, task = task.training.inputs.core, task.limited(16_000)
         held = task.held_out
         guess, held_guess = rule.predict(task.training.inputs), rule.predict(held.inputs)
         if not all(np.isfinite(part).all() for part in held_guess):
@@ -77,7 +78,7 @@ class Estimator:
             "shrinkage": np.median(errors, axis=0) / np.maximum(np.median(spread, axis=0), 1e-300),
         }
         calibration = Calibration.fit(rule, task, guess, held_guess)
-        typicality = Typicality.fit(rule, task, guess, held_guess, names, false_alarm)
+        typicality = Typicality.fit(rule, task, guess, held_guess, core, names, false_alarm)
         return cls(reader, first_stage, rule, support, calibration, typicality, task.loss, scores)
 
     @property
@@ -132,7 +133,7 @@ class Estimator:
         mapping of what ``estimate`` takes. Unusable data sets get the status ``"invalid"``, NaN results and
         one warning. Atypical ones bring a warning if they are more, or further out, than chance explains.
         """
-        sets = self.reader.many(data)
+        sets = read_batch(self.reader, data) if isinstance(data, Batch) else self.reader.many(data)
         result, excess = self._apply(sets, single=False)
         warn_invalid(
             {i: why for i, why in result.reasons.items() if result.status[i] == "invalid"}, sets.labels
@@ -158,50 +159,53 @@ class Estimator:
 
         return refine(self, problem, seed, num_simulations)
 
-    def _valid_chunks(self, sets: DataSets, invalid: dict[int, str]) -> Iterator[tuple[np.ndarray, Data]]:
-        """Positions and stacks of usable data sets. Adds the others to ``invalid``."""
-        size = sum(int(np.prod(shape)) for shape in self.reader.shapes.values())
-        step = int(np.clip(_CHUNK_VALUES // size, 1, _CHUNK_SETS))
-        for start in range(0, len(sets.labels), step):
-            rows = np.arange(start, min(start + step, len(sets.labels)))
-            rows = rows[[i not in invalid for i in rows.tolist()]] if sets.invalid else rows
-            if not len(rows):
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write the estimator to one file, which ``ts.load`` reads."""
+        from ts_ppl.storage import save
+
+        save(self, path)
+
+    def _summaries(self, sets: DataSets, invalid: dict[int, str]) -> Iterator[tuple[np.ndarray, Inputs]]:
+        """Positions and summaries of the usable data sets, some at a time. Adds the others to ``invalid``."""
+        for stacks in sets.chunks():
+            positions, summaries = [], []
+            for rows, data in stacks:
+                if faults := self.reader.faults(data):
+                    invalid |= {int(rows[i]): why for i, why in faults.items()}
+                    rows = np.delete(rows, list(faults))
+                    data = {site: np.delete(values, list(faults), 0) for site, values in data.items()}
+                if len(rows):
+                    size = (
+                        {SIZE: np.full(len(rows), next(iter(data.values())).shape[1])}
+                        if self.reader.sizes
+                        else {}
+                    )
+                    positions.append(rows)
+                    summaries.append(self.first_stage.summarise(data | size))
+            if not positions:
                 continue
-            data = {
-                site: own[start : start + step]
-                if isinstance(own, np.ndarray)
-                else np.stack([own[i] for i in rows.tolist()])
-                for site, own in sets.columns.items()
-            }
-            if faults := self.reader.faults(data):
-                invalid |= {int(rows[i]): why for i, why in faults.items()}
-                rows, data = (
-                    np.delete(rows, list(faults)),
-                    {s: np.delete(a, list(faults), 0) for s, a in data.items()},
-                )
+            rows = np.concatenate(positions)
+            inputs = self.first_stage.encode([np.concatenate(own) for own in zip(*summaries, strict=True)])
+            if not (finite := inputs.finite()).all():
+                site = next(iter(data))
+                why = f"The summary of site {site!r} is not finite. Rescale the data, or check the summary."
+                invalid |= dict.fromkeys(rows[~finite].tolist(), why)
+                rows, inputs = rows[finite], inputs.take(finite)
             if len(rows):
-                yield rows, data
+                yield rows, inputs
 
     def _apply(self, sets: DataSets, single: bool) -> tuple[Estimate, np.ndarray]:
         count, shapes = len(sets.labels), self.support.shapes
         centre, scale, point = np.full((3, count, len(self.support.low)), np.nan)
+        known = np.zeros((count, int(self.first_stage.sizes is not None)))
         excess, invalid = np.zeros(count), dict(sets.invalid)
         atypical: dict[int, str] = {}
         with progress("Estimating", count, "data sets") as bar, np.errstate(all="ignore"), single_blas():
-            for rows, data in self._valid_chunks(sets, invalid):
-                inputs = self.first_stage.encode(self.first_stage.summarise(data))
-                if not (finite := inputs.finite()).all():
-                    why = (
-                        f"The summary of site {next(iter(data))!r} is not finite. Rescale the data, "
-                        "or check the summary."
-                    )
-                    invalid |= dict.fromkeys(rows[~finite].tolist(), why)
-                    rows, inputs = rows[finite], inputs.take(finite)
-                if len(rows):
-                    guess, excess[rows], reasons = self._guess(inputs)
-                    centre[rows], scale[rows] = guess[:2]
-                    point[rows] = flatten(self.support.project(guess.point, guess.scale), shapes)
-                    atypical |= {int(rows[i]): why for i, why in reasons.items()}
+            for rows, inputs in self._summaries(sets, invalid):
+                guess, excess[rows], reasons = self._guess(inputs)
+                centre[rows], scale[rows], known[rows] = guess.centre, guess.scale, guess.known
+                point[rows] = flatten(self.support.project(guess.point, guess.scale), shapes)
+                atypical |= {int(rows[i]): why for i, why in reasons.items()}
                 bar.update(len(rows))
 
         def by_site(flat: np.ndarray) -> dict[str, np.ndarray]:
@@ -211,9 +215,11 @@ class Estimator:
 
         def limits(prob: float) -> Intervals:
             ends = np.empty((2, *centre.shape))
-            for rows in (slice(i, i + 8 * _CHUNK_SETS) for i in range(0, count, 8 * _CHUNK_SETS)):
+            for rows in pieces(count):
                 with np.errstate(all="ignore"):
-                    ends[:, rows] = self.calibration.limits(Guess(centre, scale, point).take(rows), prob)
+                    ends[:, rows] = self.calibration.limits(
+                        Guess(centre, scale, point, known).take(rows), prob
+                    )
             low, high = (by_site(self.support.clip(end)) for end in ends)
             return {name: (low[name], high[name]) for name in shapes}
 
@@ -239,7 +245,7 @@ class Estimator:
         dropped = f", {record['dropped']:,} dropped as not finite" if record["dropped"] else ""
         loss = getattr(self.loss, "__name__", None) or repr(self.loss).removesuffix("()")
         return {
-            "data": ", ".join(f"{site} {shape}" for site, shape in list(self.reader.shapes.items())[:6]),
+            "data": ", ".join(f"{site} {self.reader.takes(site)}" for site in list(self.reader.shapes)[:6]),
             **(
                 {"nuisance": f"{', '.join(record['nuisance'])} (name in targets= to estimate)"}
                 if record["nuisance"]

@@ -62,8 +62,8 @@ class Collector:
 
     def warn(self) -> None:
         if self.dropped > _WARN_DROPPED * self.count:
-            finite = Inputs(*self._arrays[:3]).finite() & np.isfinite(self._arrays[3]).all(1)
-            warnings.warn(self._dropped_message(self._arrays[3][~finite]), ReliabilityWarning, stacklevel=3)
+            finite = Inputs(*self._arrays[:-1]).finite() & np.isfinite(self._arrays[-1]).all(1)
+            warnings.warn(self._dropped_message(self._arrays[-1][~finite]), ReliabilityWarning, stacklevel=3)
 
     def _dropped_message(self, targets: np.ndarray) -> str:
         example = ", ".join(
@@ -80,9 +80,7 @@ class Collector:
         source, done, old = self.source, self.count, self._arrays
         with progress("Simulating", count - done, "data sets") as bar:
             for chunk in source.chunks(done, count, self.ranks):
-                summaries = self.first_stage.summarise(
-                    {name: chunk[name] for name in source.data_shapes}, self.ranks
-                )
+                summaries = self.first_stage.summarise(chunk, self.ranks)
                 parts = [*self.first_stage.encode(summaries), flatten(chunk, source.shapes)]
                 if done == self.count:
                     self.names = self.first_stage.names(summaries)

@@ -1,20 +1,21 @@
 """The first stage of an estimator: its summaries, side by side."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from ts_ppl.regressors.base import Inputs
 from ts_ppl.summaries.base import Applied, Context, Part, Summary, side_by_side
-from ts_ppl.summaries.block import Data
+from ts_ppl.summaries.block import SIZE, Data
 from ts_ppl.summaries.function import Function
 from ts_ppl.summaries.quantiles import Quantiles
 from ts_ppl.threads import in_threads
 
 # By site: the sample size, and the order statistics that stand in for the sample.
 Ranks = Mapping[str, tuple[int, np.ndarray]]
+Sizes = tuple[int, int]
 _CACHE_VALUES = 2**17
 
 
@@ -42,7 +43,23 @@ def quantiles_of(part: Part) -> tuple[str, int, Quantiles] | None:
 
 @dataclass(frozen=True, eq=False)
 class FirstStage:
+    """With ``sizes``, the sample size follows the parts' summaries, and data hold it under ``SIZE``."""
+
     parts: tuple[Part, ...]
+    sizes: Sizes | None = None
+
+    def at(self, size: int) -> "FirstStage":
+        """A first stage of the same kind for one sample size."""
+        if self.sizes is None:
+            return self
+        return FirstStage(
+            tuple(
+                replace(part, block=replace(part.block, rows=part.block.rows // self.sizes[1] * size))
+                if isinstance(part, Applied)
+                else part
+                for part in self.parts
+            )
+        )
 
     @property
     def description(self) -> str:
@@ -75,26 +92,35 @@ class FirstStage:
                     )
                 else:
                     summaries.append(_in_pieces(part, data))
-        return summaries
+        return [*summaries, data[SIZE][:, None]] if self.sizes else summaries
 
     def encode(self, summaries: Sequence[np.ndarray]) -> Inputs:
+        own = summaries[: len(self.parts)]
         with np.errstate(all="ignore"):
-            encodings = [part.encode(summary) for part, summary in zip(self.parts, summaries, strict=True)]
-        core, extra = (np.concatenate(arrays, axis=1) for arrays in zip(*encodings, strict=True))
-        return Inputs(np.concatenate(summaries, axis=1), core, extra)
+            encodings = [part.encode(summary) for part, summary in zip(self.parts, own, strict=True)]
+            core, extra = (np.concatenate(arrays, axis=1) for arrays in zip(*encodings, strict=True))
+            known = core[:, :0]
+            if self.sizes:
+                # The best weights on the summaries, and their bias, change with the size.
+                known, small = np.log(summaries[-1]), (self.sizes[0] / summaries[-1]) ** 0.5
+                extra = np.concatenate([extra, small, small**2, small * core, small * extra], axis=1)
+                core = np.concatenate([core, known], axis=1)
+        return Inputs(np.concatenate(own, axis=1), core, extra, known)
 
     def names(self, summaries: Sequence[np.ndarray]) -> list[str]:
         """A name for each core entry."""
+        names = []
         with np.errstate(all="ignore"):
-            counts = [part.encode(s[:1]).core.shape[1] for part, s in zip(self.parts, summaries, strict=True)]
-        return [name for part, count in zip(self.parts, counts, strict=True) for name in part.names(count)]
+            for part, summary in zip(self.parts, summaries, strict=False):
+                names += part.names(part.encode(summary[:1]).core.shape[1])
+        return [*names, "sample size"] if self.sizes else names
 
 
 def _in_pieces(part: Part, data: Data) -> np.ndarray:
     """NumPy makes many passes over its input, so built-in summaries get pieces that fit the cache."""
     if not isinstance(part, Applied):
         return part.summarise(data)
-    step = max(_CACHE_VALUES // (part.block.rows * part.block.columns), 1)
+    step = max(_CACHE_VALUES // sum(data[site][0].size for site in part.block.sites), 1)
     pieces = [
         {s: data[s][i : i + step] for s in part.block.sites}
         for i in range(0, len(data[part.block.sites[0]]), step)

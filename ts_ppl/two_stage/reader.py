@@ -1,9 +1,10 @@
 """Turns whatever the user holds into checked data for an estimator."""
 
 import contextlib
+import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -12,21 +13,15 @@ from ts_ppl.arrays import as_numbers
 from ts_ppl.domain import Domain
 from ts_ppl.errors import DataError
 from ts_ppl.model.batch import Batch, aligned, split
-from ts_ppl.model.data_arguments import design_arguments, plain_argument
+from ts_ppl.model.data_arguments import plain_argument
 from ts_ppl.model.problem import Problem
+from ts_ppl.model.resizing import resized
+from ts_ppl.two_stage.data_sets import DataSets
 from ts_ppl.two_stage.layout import data_masks
 
 
 class SizeError(DataError):
     """A data set does not have the shape that the estimator was trained for."""
-
-
-class DataSets(NamedTuple):
-    """By site, a stacked array or a list with one entry per data set; None where ``invalid`` says why."""
-
-    labels: pd.Index
-    columns: Mapping[str, np.ndarray | Sequence[np.ndarray | None]]
-    invalid: dict[int, str]
 
 
 def design_digest(problem: Problem, targets: Sequence[str]) -> str:
@@ -49,6 +44,7 @@ class Reader:
         arguments: For each site, the argument that it observes unchanged; "" if none can be mistaken for it;
             None if it observes something computed, so that bare values would be misread.
         digest: Of the model and design it was trained for; None if it was trained on recorded pairs.
+        sizes: The least and the greatest number of rows, if that may differ from the one in ``shapes``.
     """
 
     shapes: dict[str, tuple[int, ...]]
@@ -58,6 +54,7 @@ class Reader:
     targets: tuple[str, ...] = ()
     digest: str | None = None
     has_design: bool = False
+    sizes: tuple[int, int] | None = None
 
     @classmethod
     def for_problem(cls, problem: Problem, targets: Sequence[str]) -> "Reader":
@@ -71,6 +68,18 @@ class Reader:
             design_digest(problem, targets),
             any(constant.size > 1 for name in sites for constant in problem.laws.constants((name, "law"))),
         )
+
+    def for_sizes(self, sizes: tuple[int, int] | None) -> "Reader":
+        if sizes is None:
+            return self
+
+        def one_row(bound: np.ndarray, site: str) -> np.ndarray:
+            return bound[:1] if bound.ndim == len(self.shapes[site]) else bound
+
+        domains = {
+            s: replace(d, low=one_row(d.low, s), high=one_row(d.high, s)) for s, d in self.domains.items()
+        }
+        return replace(self, domains=domains, sizes=sizes)
 
     def one(self, data: Any) -> dict[str, np.ndarray]:
         """One data set by site, with its shapes checked, but not yet its values."""
@@ -88,7 +97,15 @@ class Reader:
             raise DataError(
                 f"The data name {list(data)}, but the data sites are {list(self.shapes)}. Use those names."
             )
-        return {name: self._shaped(name, data[name]) for name in self.shapes}
+        arrays = {name: self._shaped(name, data[name]) for name in self.shapes}
+        self._require_paired({name: array.shape for name, array in arrays.items()})
+        return arrays
+
+    def _require_paired(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
+        if self.sizes and len({shape[0] for shape in shapes.values()}) > 1:
+            raise SizeError(
+                f"The sites' rows belong together, but their shapes are {shapes}. Make them match."
+            )
 
     def _table_columns(self, table: pd.DataFrame) -> dict[str, Any]:
         """The sites' columns, unless the model could read the table in another way."""
@@ -124,25 +141,42 @@ class Reader:
             )
         if not array.size:
             raise DataError(f"Site {site!r}: the data are empty. Pass values of shape {shape}.")
-        if array.size == 1 == np.prod(shape) or (
-            isinstance(values, pd.DataFrame) and array.shape == (*shape, 1)
-        ):
+        if array.size == 1 == math.prod(shape):
             return array.reshape(shape)
-        self._require_shape(site, array.shape)
+        if isinstance(values, pd.DataFrame) and len(shape) == 1 == array.shape[1]:
+            array = array[:, 0]
+        self.require_shape(site, array.shape)
         return array
 
-    def _require_shape(self, site: str, found: tuple[int, ...]) -> None:
+    def fits(self, site: str, found: tuple[int, ...]) -> bool:
         shape = self.shapes[site]
-        if found == shape:
+        if self.sizes is None or not found:
+            return found == shape
+        return found[1:] == shape[1:] and self.sizes[0] <= found[0] <= self.sizes[1]
+
+    def require_shape(self, site: str, found: tuple[int, ...]) -> None:
+        if self.fits(site, found):
             return
+        shape = self.shapes[site]
         remedy = "Reshape them; ravel() flattens a column."
         if len(found) == len(shape) and found[1:] == shape[1:]:
-            remedy = "Train an estimator for this sample size, or use ts.posterior, which takes all sizes."
-        elif found[1:] == shape:
+            remedy = (
+                "For i.i.d. data, train with a range sizes=(low, high) that holds this size. "
+                "Otherwise train for this size, or use ts.posterior."
+            )
+        elif self.fits(site, found[1:]):
             remedy = "Use estimate_many for a stack of data sets."
         raise SizeError(
-            f"Site {site!r}: the data have shape {found}, but the estimator takes {shape}. {remedy}"
+            f"Site {site!r}: the data have shape {found}, but the estimator takes {self.takes(site)}. "
+            f"{remedy}"
         )
+
+    def takes(self, site: str) -> str:
+        """The shapes that a site's data may have, as text."""
+        shape = self.shapes[site]
+        if self.sizes is None:
+            return str(shape)
+        return f"{self.sizes[0]} to {self.sizes[1]} {f'rows of shape {shape[1:]}' if shape[1:] else 'values'}"
 
     def require_design(self, problem: Problem) -> None:
         for site in self.shapes:
@@ -150,40 +184,48 @@ class Reader:
                 raise DataError(
                     f"The problem has no observed data at site {site!r}. Bind the model to data first."
                 )
-            self._require_shape(site, problem.sites[site].shape)
+            self.require_shape(site, problem.sites[site].shape)
         if self.digest is None:
             return
-        if design_digest(problem, self.targets) != self.digest:
+        if not self.has_model_of(problem):
             raise DataError(
                 f"The estimator for site {next(iter(self.shapes))!r} was trained for another design: the "
                 "model, its priors or its covariates differ. Train on this problem, or use ts.posterior."
             )
-        for site, shape in self.shapes.items():
-            self._require_mask(site, np.broadcast_to(problem.observations[site].mask, shape))
+        for site in self.shapes:
+            self.require_mask(
+                site, np.broadcast_to(problem.observations[site].mask, problem.sites[site].shape)
+            )
 
-    def _require_mask(self, site: str, mask: np.ndarray) -> None:
+    def has_model_of(self, problem: Problem) -> bool:
+        """Was the estimator trained on this problem's model and design, or else on recorded pairs?"""
+        if self.digest in (None, design_digest(problem, self.targets)):
+            return True
+        alike = self.sizes and resized(problem, next(iter(self.shapes.values()))[0])
+        return bool(alike and design_digest(alike, self.targets) == self.digest)
+
+    def require_mask(self, site: str, mask: np.ndarray) -> None:
         if (mask != self.masks.get(site, True)).any():
             raise DataError(
                 f"Site {site!r} hides other entries than in training. Train on this problem's mask."
             )
 
     def many(self, data: Any) -> DataSets:
+        """Any collection of data sets but a ``Batch``."""
         if isinstance(data, Problem):
             raise DataError(
                 "estimate_many takes many data sets, such as problem.batch(y=...). Use estimate for one."
             )
-        if isinstance(data, Batch):
-            return self._from_batch(data)
         if isinstance(data, Mapping) and self._by_site(data).keys() == self.shapes.keys():
-            return self._from_columns(self._by_site(data))
+            return self.from_columns(self._by_site(data))
         labels, items = split(data)
         if isinstance(items, np.ndarray):
-            return self._from_columns({self._bare_site(): data})
+            return self.from_columns({self._bare_site(): data})
         if not any(isinstance(item, Problem | Mapping | pd.DataFrame) for item in items):
             self._bare_site()
         return self._from_items(labels, items)
 
-    def _from_columns(self, data: Mapping[str, Any]) -> DataSets:
+    def from_columns(self, data: Mapping[str, Any]) -> DataSets:
         labels, columns = aligned(data)
         if not all(isinstance(values, np.ndarray) for values in columns.values()):
             return self._from_items(
@@ -194,11 +236,12 @@ class Reader:
                 raise DataError(f"Site {site!r}: the data are not numbers. Convert them first.")
             if values[0].size == 1 == np.prod(self.shapes[site]):
                 columns[site] = values.reshape(-1, *self.shapes[site])
-            elif values.shape == self.shapes[site] and values.shape[1:] != self.shapes[site]:
+            elif self.fits(site, values.shape) and not self.fits(site, values.shape[1:]):
                 raise SizeError(
                     f"Site {site!r}: shape {values.shape} is one data set. Use estimate, or stack several."
                 )
-            self._require_shape(site, columns[site].shape[1:])
+            self.require_shape(site, columns[site].shape[1:])
+        self._require_paired({site: values.shape[1:] for site, values in columns.items()})
         return DataSets(labels, columns, {})
 
     def _from_items(self, labels: pd.Index | None, items: Sequence[Any]) -> DataSets:
@@ -217,45 +260,6 @@ class Reader:
             raise errors[0]
         labels = pd.RangeIndex(len(items)) if labels is None else labels
         return DataSets(labels, columns, {i: str(error) for i, error in errors.items()})
-
-    def _from_batch(self, batch: Batch) -> DataSets:
-        if (
-            not self.masks
-            and self.digest is not None
-            and set(self.arguments.values()) == batch.arguments.keys()
-            and batch.problem.observed.keys() >= self.shapes.keys()
-        ):
-            self.require_design(batch.problem)
-            data = {site: batch.arguments[str(path)] for site, path in self.arguments.items()}
-            return self._from_columns(data)._replace(labels=batch.labels)
-        columns: dict[str, list[np.ndarray | None]] = {site: [None] * len(batch) for site in self.shapes}
-        invalid = dict(batch.invalid)
-        for group in batch.groups:
-            try:
-                for site in self.shapes.keys() & group.problem.sites.keys():
-                    self._require_shape(site, group.problem.sites[site].shape)
-            except SizeError as error:
-                invalid |= dict.fromkeys(group.rows.tolist(), str(error))
-                continue
-            self.require_design(group.problem)
-            for path in design_arguments(group.problem) & group.varying.keys() if self.digest else ():
-                stack = group.varying[path]
-                if not np.array_equal(stack[1:], stack[:-1], equal_nan=True):
-                    raise DataError(
-                        f"Argument {path} is part of the design, and differs between the data sets. An "
-                        "estimator is tied to one design; use ts.posterior or ts.mle on this batch."
-                    )
-            for site, column in columns.items():
-                found_each = group.observations[site]
-                for i, values, mask in zip(
-                    group.rows.tolist(), found_each.value, found_each.mask, strict=True
-                ):
-                    try:
-                        self._require_mask(site, mask)
-                        column[i] = values
-                    except DataError as error:
-                        invalid[i] = str(error)
-        return DataSets(batch.labels, columns, invalid)
 
     def faults(self, data: Mapping[str, np.ndarray]) -> dict[int, str]:
         """Why each data set of a stack holds impossible values, by position."""

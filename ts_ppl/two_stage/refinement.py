@@ -17,6 +17,7 @@ from ts_ppl.limits import require_count
 from ts_ppl.losses import Squared
 from ts_ppl.model.prior import from_free, to_free
 from ts_ppl.model.problem import Problem
+from ts_ppl.model.resizing import sample_size
 from ts_ppl.model.roles import local_sites
 from ts_ppl.regressors.automatic import fit_automatically
 from ts_ppl.regressors.base import Examples, Inputs, Task
@@ -119,8 +120,9 @@ def refine(estimator: "Estimator", problem: Problem, seed: Seed, num_simulations
         raise TypeError(
             f"refine simulates the model, so it takes model.bind(...), not {type(problem).__name__}."
         )
-    start, support, first_stage = estimator.quietly(problem), estimator.support, estimator.first_stage
-    source = ModelSource(problem, entropy(seed))
+    start, support, sized = estimator.quietly(problem), estimator.support, bool(estimator.reader.sizes)
+    first_stage = estimator.first_stage.at(sample_size(problem)) if sized else estimator.first_stage
+    source = ModelSource(problem, entropy(seed), any_size=sized)
     if missing := support.shapes.keys() - problem.sites.keys():
         raise ModelError(
             f"The estimator's parameter {min(missing)!r} is no site of this model. "

@@ -32,7 +32,7 @@ from ts_ppl.two_stage.score import score_function
 _SAMPLE_VALUES = 2**22
 
 
-def training_targets(problem: Problem) -> tuple[str, ...]:
+def training_targets(problem: Problem, any_size: bool = False) -> tuple[str, ...]:
     """The problem's targets, less per-row latent sites, which are nuisance unless the user names them."""
     derived = [s.name for s in problem.program.of_kind("deterministic") if s.name in problem.targets]
     from_data = {
@@ -49,12 +49,12 @@ def training_targets(problem: Problem) -> tuple[str, ...]:
         return problem.targets
     usable = [name for name in problem.targets if name not in from_data]
     # With few rows the data are read whole, so their latent values come at no cost.
-    few = all(problem.sites[name].size <= 32 for name in problem.data_sites)
+    few = not any_size and all(problem.sites[name].size <= 32 for name in problem.data_sites)
     local = {site.name for site in local_sites(problem.program) if not few or site.size > 32}
     return tuple(name for name in usable if name not in local) or tuple(usable)
 
 
-def _joined(chunks: Iterator[Chunk]) -> Chunk:
+def joined(chunks: Iterator[Chunk]) -> Chunk:
     parts = list(chunks)
     return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
@@ -106,7 +106,7 @@ class Source(ABC):
         return sum(int(np.prod(shape)) for shape in self.data_shapes.values())
 
     def first(self, count: int) -> Chunk:
-        return _joined(self.chunks(0, min(count, self.available or count), {}))
+        return joined(self.chunks(0, min(count, self.available or count), {}))
 
     @functools.cached_property
     def sample(self) -> Data:
@@ -135,11 +135,16 @@ class ModelSource(Source):
     problem: Problem
 
     def __init__(
-        self, problem: Problem, seed: int, proposal: Mapping[str, Any] | None = None, repeats: int = 1
+        self,
+        problem: Problem,
+        seed: int,
+        proposal: Mapping[str, Any] | None = None,
+        repeats: int = 1,
+        any_size: bool = False,
     ):
         require_simulation(problem)
         self.problem, self.seed, self.proposal = problem, seed, _checked(proposal or {}, problem)
-        targets = training_targets(problem)
+        targets = training_targets(problem, any_size)
         self.shapes = {name: problem.sites[name].shape for name in targets}
         self.data_shapes = {name: problem.sites[name].shape for name in problem.data_sites}
         self.data_domains = {name: problem.domain(name) for name in problem.data_sites}
@@ -158,13 +163,16 @@ class ModelSource(Source):
         )
         self.blocks = model_blocks(problem, targets, lambda: self.sample)
 
-    def chunks(self, start: int, stop: int, ranks: Ranks) -> Iterator[Chunk]:
+    def sampler(self, ranks: Ranks) -> Sampler:
         light = all(site in ranks and self._costs[site] == 1 for site in self.data_shapes)
-        sampler = replace(self._sampler, ranks=ranks, light=light)
+        return replace(self._sampler, ranks=ranks, light=light)
+
+    def chunks(self, start: int, stop: int, ranks: Ranks) -> Iterator[Chunk]:
+        sampler = self.sampler(ranks)
         return sampler.chunks(start, stop, sampler.chunk_size(2**30))
 
     def prior_draws(self, names: tuple[str, ...], count: int) -> Chunk:
-        return _joined(replace(self._sampler, names=names).chunks(0, count))
+        return joined(replace(self._sampler, names=names).chunks(0, count))
 
     def near(self, given: Mapping[str, np.ndarray], shapes: dict[str, tuple[int, ...]], stream: int) -> Self:
         """A source of the sites in ``shapes`` whose draws have the ``given`` latent values, one each."""

@@ -27,6 +27,7 @@ from ts_ppl.two_stage.examples import Collector, Weight, make_task
 from ts_ppl.two_stage.first_stage import FirstStage, attach
 from ts_ppl.two_stage.minimax import bayes_draws, fit_minimax
 from ts_ppl.two_stage.reader import Reader
+from ts_ppl.two_stage.sizes import SizedSource, checked_sizes
 from ts_ppl.two_stage.sources import ModelSource, RecordedSource, Source
 from ts_ppl.two_stage.support import Support
 
@@ -47,6 +48,7 @@ def train(
     repeats: int | None = None,
     proposal: Mapping[str, Any] | None = None,
     weight: Weight | None = None,
+    sizes: tuple[int, int] | None = None,
     slack: float = 0.01,
     tail: float = 0.005,
     false_alarm: float = 0.005,
@@ -71,6 +73,7 @@ def train(
             where the risk is worst. Minimax with 1 bounds the largest error, not the largest risk.
         proposal: Distributions to draw from instead of the priors, by site.
         weight: A function of the parameter dict that weights each draw's loss.
+        sizes: For i.i.d. data, the least and the greatest number of rows that the estimator should take.
         slack: For minimax, the share of the least worst risk that may be given up for a lower average risk.
         tail: For minimax, the probability cut from each unbounded side of a prior.
         false_alarm: The share of the model's own data that may be called ``"atypical"``.
@@ -87,16 +90,22 @@ def train(
     if not 0 < false_alarm < 1:
         raise ValueError(f"false_alarm must lie strictly between 0 and 1, not {false_alarm!r}.")
     minimax = None if risk == "bayes" else Minimax(loss, risk != "minimax", slack, tail)
+    if sizes is not None:
+        sizes = checked_sizes(sizes)
+        if minimax:
+            raise ValueError("The worst risk depends on the sample size. Train minimax without sizes=.")
     draws, each = num_simulations, repeats or 1
     if minimax and isinstance(source, Problem) and simulations is None:
         # Repeats serve the constraints. The Bayes rule underneath learns more from distinct draws.
         draws, each = bayes_draws(num_simulations, repeats), 1
     with single_blas(), np.errstate(all="ignore"):  # the result is checked instead
-        pairs = _source(source, simulations, proposal, each, entropy(seed))
+        pairs = _source(source, simulations, proposal, each, entropy(seed), sizes is not None)
+        pairs = SizedSource(pairs, sizes) if sizes else pairs
         check_loss(loss, pairs.shapes)
         context = pairs.context()
         first_stage = FirstStage(
-            tuple(default_parts(context, pairs.is_smooth) if summary is None else attach(summary, context))
+            tuple(default_parts(context, pairs.is_smooth) if summary is None else attach(summary, context)),
+            sizes,
         )
         collectors = [collector := Collector(pairs, first_stage, weight, each)]
         rule, task, support = _fit_bayes(collector, regressor, loss, draws)
@@ -108,7 +117,7 @@ def train(
         problem = pairs.problem
         reader = Reader.for_problem(problem, list(pairs.shapes)) if problem else _recorded_reader(pairs)
         estimator = Estimator.calibrated(
-            reader, first_stage, collector.names, rule, task, support, false_alarm
+            reader.for_sizes(sizes), first_stage, collector.names, rule, task, support, false_alarm
         )
     record = {"simulations": sum(c.count for c in collectors), "dropped": sum(c.dropped for c in collectors)}
     nuisance = [name for name in problem.targets if name not in pairs.shapes] if problem else []
@@ -150,7 +159,9 @@ def _regressor(regressor: Any) -> Regressor | None:
     return External(regressor)
 
 
-def _source(source: Any, simulations: Simulations | None, proposal: Any, repeats: int, seed: int) -> Source:
+def _source(
+    source: Any, simulations: Simulations | None, proposal: Any, repeats: int, seed: int, any_size: bool
+) -> Source:
     if isinstance(source, Simulations):
         source, simulations = None, source
     elif not isinstance(source, Problem):
@@ -158,7 +169,7 @@ def _source(source: Any, simulations: Simulations | None, proposal: Any, repeats
             f"ts.train takes a Problem from model.bind(...) or Simulations, not {type(source).__name__}."
         )
     if simulations is None:
-        return ModelSource(source, seed, proposal, repeats)
+        return ModelSource(source, seed, proposal, repeats, any_size)
     if proposal:
         raise ValueError(
             "proposal= cannot change simulations that already exist. Reweight them with weight=."
@@ -167,7 +178,7 @@ def _source(source: Any, simulations: Simulations | None, proposal: Any, repeats
         raise DataError(
             f"{len(simulations)} simulations are too few to train and calibrate on. Give at least {_LEAST}."
         )
-    return RecordedSource(simulations, seed, source and ModelSource(source, seed), repeats)
+    return RecordedSource(simulations, seed, source and ModelSource(source, seed, any_size=any_size), repeats)
 
 
 def _recorded_reader(source: Source) -> Reader:

@@ -27,11 +27,19 @@ class Typicality:
 
     @classmethod
     def fit(
-        cls, rule: Rule, task: Task, guess: Guess, held_guess: Guess, names: list[str], false_alarm: float
+        cls,
+        rule: Rule,
+        task: Task,
+        guess: Guess,
+        held_guess: Guess,
+        core: np.ndarray,
+        names: list[str],
+        false_alarm: float,
     ) -> "Typicality":
+        """``core`` holds the summaries of all the training simulations, of which ``task`` may be a part."""
         training, held = task.training, task.held_out
         frame = Frame.fit(training.inputs.core, guess, rule.link)
-        ranges = [np.stack([a.min(0), a.max(0)]) for a in (training.inputs.core, training.targets)]
+        ranges = [np.stack([a.min(0), a.max(0)]) for a in (core, training.targets)]
         draft = cls(frame, ranges[0], ranges[1], np.zeros(4), names, entry_names(task.shapes), false_alarm)
         statistics = draft._statistics(held.inputs, rule.steps[0].apply(held.inputs, None), held_guess)
         largest = np.sort([values.max(1, initial=0) for values in statistics], axis=1)
