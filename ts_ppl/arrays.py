@@ -23,6 +23,11 @@ def as_numbers(value: Any) -> np.ndarray | None:
     return None if dtype is None else array.astype(dtype, copy=False)
 
 
+def namespace(array: Any) -> Any:
+    """NumPy or jax.numpy, whichever ``array`` belongs to."""
+    return array.__array_namespace__()
+
+
 def squash(values: np.ndarray, knee: float = 3.0) -> np.ndarray:
     """Nearly the identity up to ``knee``, and logarithmic beyond."""
-    return knee * np.arcsinh(values / knee)
+    return knee * namespace(values).arcsinh(values / knee)

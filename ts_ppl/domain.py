@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from ts_ppl.arrays import namespace
 from ts_ppl.errors import DataError
 
 _TINY = np.finfo(float).tiny
@@ -69,13 +70,14 @@ class Domain:
         has_low, has_high = np.isfinite(self.low), np.isfinite(self.high)
         if not (has_low.any() or has_high.any()):
             return values
-        result = np.where(has_low | has_high, 0.0, values)
+        xp = namespace(values)
+        result = xp.where(has_low | has_high, 0.0, values)
         for sign, bound, finite in ((1, self.low, has_low), (-1, self.high, has_high)):
             if finite.any():
                 bound = np.where(finite, bound, 0.0)
                 # Values that rounded onto a bound get the smallest distance that the bound can resolve.
-                gap = np.maximum(sign * (values - bound), np.maximum(np.abs(bound) * _EPS / 2, _TINY))
-                result += np.where(finite, sign * np.log(gap), 0.0)
+                gap = xp.maximum(sign * (values - bound), np.maximum(np.abs(bound) * _EPS / 2, _TINY))
+                result += xp.where(finite, sign * xp.log(gap), 0.0)
         return result
 
     def project(self, values: np.ndarray) -> np.ndarray:

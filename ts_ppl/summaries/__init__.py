@@ -11,6 +11,7 @@ from ts_ppl.summaries.moving_average import MovingAverage
 from ts_ppl.summaries.quantiles import Quantiles
 from ts_ppl.summaries.score import Score
 from ts_ppl.summaries.spectrum import Spectrum
+from ts_ppl.summaries.volatility import Volatility
 
 __all__ = [
     "Autoregressive",
@@ -24,4 +25,5 @@ __all__ = [
     "Score",
     "Spectrum",
     "Summary",
+    "Volatility",
 ]

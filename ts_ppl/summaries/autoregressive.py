@@ -5,6 +5,7 @@ from typing import Literal, Self
 
 import numpy as np
 
+from ts_ppl.arrays import namespace
 from ts_ppl.errors import DataError
 from ts_ppl.limits import require_count
 from ts_ppl.summaries.base import (
@@ -22,20 +23,24 @@ _LOW_ORDERS = 4
 
 
 def autocorrelations(standard: np.ndarray, lags: list[int] | range) -> np.ndarray:
+    xp = namespace(standard)
     size = standard.shape[-1]
-    return np.stack([np.vecdot(standard[..., k:], standard[..., : size - k]) for k in lags], axis=-1) / size
+    return xp.stack([xp.vecdot(standard[..., k:], standard[..., : size - k]) for k in lags], axis=-1) / size
 
 
 def _raise_order(coefficients: np.ndarray, reflection: np.ndarray) -> np.ndarray:
     """One step of Levinson's recursion."""
-    return np.concatenate([coefficients - reflection * coefficients[..., ::-1], reflection], axis=-1)
+    return namespace(reflection).concatenate(
+        [coefficients - reflection * coefficients[..., ::-1], reflection], axis=-1
+    )
 
 
 def _yule_walker(standard: np.ndarray, order: int) -> np.ndarray:
+    xp = namespace(standard)
     correlations = autocorrelations(standard, range(1, order + 1))
-    coefficients, variance = correlations[..., :0], np.ones(standard.shape[:-1])
+    coefficients, variance = correlations[..., :0], xp.ones(standard.shape[:-1])
     for k in range(order):
-        known = np.vecdot(coefficients, correlations[..., :k][..., ::-1])
+        known = xp.vecdot(coefficients, correlations[..., :k][..., ::-1])
         reflection = (correlations[..., k] - known) / variance
         coefficients, variance = (
             _raise_order(coefficients, reflection[..., None]),
@@ -46,12 +51,13 @@ def _yule_walker(standard: np.ndarray, order: int) -> np.ndarray:
 
 def burg(standard: np.ndarray, order: int) -> tuple[np.ndarray, np.ndarray]:
     """Burg's coefficients and the forward residuals. Unlike Yule-Walker it stays sharp near a unit root."""
+    xp = namespace(standard)
     forward = backward = standard
     coefficients = standard[..., :0]
     for _ in range(order):
         forward, backward = forward[..., 1:], backward[..., :-1]
-        energy = np.vecdot(forward, forward) + np.vecdot(backward, backward)
-        reflection = (2 * np.vecdot(forward, backward) / (energy + 1e-300))[..., None]
+        energy = xp.vecdot(forward, forward) + xp.vecdot(backward, backward)
+        reflection = (2 * xp.vecdot(forward, backward) / (energy + 1e-300))[..., None]
         forward, backward = forward - reflection * backward, backward - reflection * forward
         coefficients = _raise_order(coefficients, reflection)
     return coefficients, forward
@@ -59,11 +65,12 @@ def burg(standard: np.ndarray, order: int) -> tuple[np.ndarray, np.ndarray]:
 
 def _reflections(coefficients: np.ndarray) -> tuple[np.ndarray, list[np.ndarray]]:
     """Levinson's recursion backwards: the partial autocorrelations, and the fits of each order."""
+    xp = namespace(coefficients)
     fits = [coefficients]
     while fits[0].shape[-1] > 1:
         lower, last = fits[0][..., :-1], fits[0][..., -1:]
-        fits.insert(0, (lower + last * lower[..., ::-1]) / np.maximum(1 - last**2, 1e-12))
-    return np.clip(np.concatenate([fit[..., -1:] for fit in fits], axis=-1), -1 + 1e-12, 1 - 1e-12), fits
+        fits.insert(0, (lower + last * lower[..., ::-1]) / xp.maximum(1 - last**2, 1e-12))
+    return xp.clip(xp.concatenate([fit[..., -1:] for fit in fits], axis=-1), -1 + 1e-12, 1 - 1e-12), fits
 
 
 def memory(table: np.ndarray) -> tuple[int | None, int | None]:

@@ -5,9 +5,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple, Self
 
+import jax
 import numpy as np
 
-from ts_ppl.arrays import as_numbers
+from ts_ppl.arrays import as_numbers, namespace
 from ts_ppl.errors import DataError, ModelError
 from ts_ppl.summaries.block import Block, Data
 
@@ -78,6 +79,7 @@ class TableSummary(Summary):
 
     needs_float: ClassVar[bool] = True
     effort: ClassVar[float] = 0  # the work for each value, in random draws, where that is not small
+    runs_on_jax: ClassVar[bool] = True  # ``reduce`` uses the table's own namespace, and can be compiled
     site: str | None = field(default=None, kw_only=True)
 
     def fitted(self, block: Block, context: Context | None) -> Self:
@@ -124,10 +126,16 @@ class Applied(Part):
     def description(self) -> str:
         return f"{type(self.summary).__name__}({self.block.name})"
 
+    def _reduce(self, data: Data) -> np.ndarray:
+        table = self.block.read(data, float if self.summary.needs_float else None)
+        return self.summary.reduce(table, self.block)
+
     def summarise(self, data: Data) -> np.ndarray:
-        return self.summary.reduce(
-            self.block.read(data, float if self.summary.needs_float else None), self.block
-        )
+        own = {site: data[site] for site in self.block.sites}
+        if self.summary.runs_on_jax and any(isinstance(values, jax.Array) for values in own.values()):
+            with jax.enable_x64(True):
+                return np.asarray(_reduce_compiled(self, own))
+        return self._reduce({site: np.asarray(values) for site, values in own.items()})
 
     def encode(self, summary: np.ndarray) -> Encoding:
         return self.summary.encode(summary, self.block)
@@ -137,32 +145,38 @@ class Applied(Part):
         return own + super().names(count)[len(own) :]
 
 
+_reduce_compiled = jax.jit(Applied._reduce, static_argnums=0)
+
+
 def side_by_side(*parts: np.ndarray) -> np.ndarray:
     """Arrays ``(data sets, columns, ...)`` as one matrix, column after column."""
-    joined = np.concatenate([part.reshape(*part.shape[:2], -1) for part in parts], axis=-1)
+    joined = namespace(parts[0]).concatenate([part.reshape(*part.shape[:2], -1) for part in parts], axis=-1)
     return joined.reshape(len(joined), -1)
 
 
 def log_spread(spread: np.ndarray, location: np.ndarray | float = 0.0) -> np.ndarray:
     """The log of a spread, floored at rounding error so that constant data stay finite."""
-    return np.log(spread + np.abs(location) * 1e-16 + 1e-150)
+    return namespace(spread).log(spread + abs(location) * 1e-16 + 1e-150)
 
 
 def fisher_z(correlation: np.ndarray) -> np.ndarray:
-    return np.arctanh(np.clip(correlation, -1 + 1e-12, 1 - 1e-12))
+    return namespace(correlation).arctanh(correlation.clip(-1 + 1e-12, 1 - 1e-12))
 
 
 def standardise(table: np.ndarray, centre: bool = True) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The mean, the standard deviation and the standardised values along the last axis; or about zero."""
+    xp = namespace(table)
     mean = table.mean(-1, keepdims=True) * centre
     centred = table - mean
-    sd = np.sqrt(np.vecdot(centred, centred)[..., None] / table.shape[-1])
-    return mean, sd, np.divide(centred, np.where(sd > 0, sd, 1.0), out=centred)
+    sd = xp.sqrt(xp.vecdot(centred, centred)[..., None] / table.shape[-1])
+    centred /= xp.where(sd > 0, sd, 1.0)
+    return mean, sd, centred
 
 
 def correlations(standard: np.ndarray) -> np.ndarray:
     """Correlations between standardised columns: all pairs of up to 32, and near neighbours of more."""
+    xp = namespace(standard)
     columns, rows = standard.shape[1:]
     if columns <= 32:
         return (standard @ standard.mT / rows)[:, *np.triu_indices(columns, 1)]
-    return np.concatenate([np.vecdot(standard[:, k:], standard[:, :-k]) / rows for k in (1, 2)], axis=1)
+    return xp.concatenate([xp.vecdot(standard[:, k:], standard[:, :-k]) / rows for k in (1, 2)], axis=1)

@@ -7,6 +7,7 @@ from typing import Literal
 
 import numpy as np
 
+from ts_ppl.arrays import namespace
 from ts_ppl.domain import Domain
 
 Data = Mapping[str, np.ndarray]
@@ -61,20 +62,21 @@ class Block:
         return self.columns if self.view == "columns" else 1
 
     def read(self, data: Data, dtype: type | None = float) -> np.ndarray:
+        xp = namespace(data[self.sites[0]])
         count = len(data[self.sites[0]])
         if self.stacked:
-            table = np.stack([data[site].reshape(count, -1) for site in self.sites], axis=-1)
+            table = xp.stack([data[site].reshape(count, -1) for site in self.sites], axis=-1)
         else:
             # The rows are counted, since i.i.d. data may come in any number.
             rows = sum(math.prod(data[site].shape[1:]) for site in self.sites) // self.columns
             parts = [data[site].reshape(count, rows, -1).mT for site in self.sites]
-            table = parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)
-        table = np.asarray(table if self.keep is None else table[..., self.keep], dtype)
+            table = parts[0] if len(parts) == 1 else xp.concatenate(parts, axis=1)
+        table = xp.asarray(table if self.keep is None else table[..., self.keep], dtype=dtype)
         if self.view == "pooled":
             return table.reshape(count, 1, -1)
         if self.view == "row means":
-            return table.mean(1, float, keepdims=True)
-        return table.std(1, float, keepdims=True) if self.view == "row spreads" else table
+            return table.mean(1, dtype=float, keepdims=True)
+        return table.std(1, dtype=float, keepdims=True) if self.view == "row spreads" else table
 
     def label(self, statistics: list[str], columns: int) -> list[str]:
         """Names for statistics that are computed for each column in turn."""

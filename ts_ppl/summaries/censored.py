@@ -1,10 +1,10 @@
 """The first stage for continuous i.i.d. data with point masses, as from censoring or zero inflation."""
 
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
+from ts_ppl.arrays import namespace
 from ts_ppl.summaries.base import Encoding, TableSummary, side_by_side
 from ts_ppl.summaries.block import Block
 from ts_ppl.summaries.frequencies import Frequencies, equal
@@ -24,17 +24,15 @@ class CensoredQuantiles(TableSummary):
     filler: float = 1.0  # stands for the other values where there are none
 
     def reduce(self, table: np.ndarray, block: Block) -> np.ndarray:
-        size = table.shape[-1]
-        at_atom: Any = np.stack([equal(table, atom) for atom in self.atoms], axis=2)
-        rest: Any = np.where(at_atom.any(2), np.inf, table)
-        rest.sort(axis=-1)
+        xp, size = namespace(table), table.shape[-1]
+        at_atom = xp.stack([equal(table, atom) for atom in self.atoms], axis=2)
+        rest = xp.sort(xp.where(at_atom.any(2), np.inf, table), axis=-1)
         counts = at_atom.sum(-1)
         others = size - counts.sum(-1, keepdims=True)
         ranks = (_LEVELS * (others - 1).clip(0)).round().astype(int)
-        quantiles = np.take_along_axis(rest, ranks, axis=-1)
-        quantiles[others[..., 0] == 0] = self.filler
-        quantiles[np.isnan(rest[..., -1])] = np.nan  # NaN sorts past the atoms, so it has to be carried over
-        return side_by_side(counts / size, quantiles)
+        quantiles = xp.where(others == 0, self.filler, xp.take_along_axis(rest, ranks, axis=-1))
+        # NaN sorts past the atoms, so it has to be carried over.
+        return side_by_side(counts / size, xp.where(xp.isnan(rest[..., -1:]), np.nan, quantiles))
 
     def encode(self, summary: np.ndarray, block: Block) -> Encoding:
         shares, quantiles = np.split(summary, [len(self.atoms)], axis=1)

@@ -5,7 +5,7 @@ from typing import Self
 
 import numpy as np
 
-from ts_ppl.arrays import squash
+from ts_ppl.arrays import namespace, squash
 from ts_ppl.summaries.autoregressive import autocorrelations, burg
 from ts_ppl.summaries.base import Context, TableSummary, log_spread, side_by_side, standardise
 from ts_ppl.summaries.block import Block
@@ -38,25 +38,26 @@ class Dynamics(TableSummary):
     effort = 2
 
     def reduce(self, table: np.ndarray, block: Block) -> np.ndarray:
+        xp = namespace(table)
         shocks, before = _residuals(table, block, 2)
         rows = shocks.shape[-1]
-        size = np.abs(shocks)
+        size = xp.abs(shocks)
         typical = size.mean(-1, keepdims=True) + 1e-12
-        parts = [np.log(typical), squash(np.vecdot(shocks**2, shocks) / rows)]
-        parts += [np.vecdot(shocks, curve) / rows for curve in (np.abs(before), np.tanh(2 * before))]
-        level = np.log(size / typical + 0.05)
+        parts = [xp.log(typical), squash(xp.vecdot(shocks**2, shocks) / rows)]
+        parts += [xp.vecdot(shocks, curve) / rows for curve in (xp.abs(before), xp.tanh(2 * before))]
+        level = xp.log(size / typical + 0.05)
         parts += [
             level.mean(-1),
-            np.vecdot(level, before) / rows,
-            np.vecdot(level[..., 1:], shocks[..., :-1]) / rows,
+            xp.vecdot(level, before) / rows,
+            xp.vecdot(level[..., 1:], shocks[..., :-1]) / rows,
         ]
         # Averages over doubling windows of the past, since volatility can persist for hundreds of steps.
         for values in (size, level):
             standard = standardise(values)[2]
-            sums = np.cumsum(standard, axis=-1)
+            sums = xp.cumsum(standard, axis=-1)
             for lag in (2**k for k in range(8) if 2**k < rows / 4):
                 window = sums[..., lag:-1] - sums[..., : -lag - 1]
-                parts.append(np.vecdot(standard[..., lag + 1 :], window) / (rows * lag))
+                parts.append(xp.vecdot(standard[..., lag + 1 :], window) / (rows * lag))
         return side_by_side(*parts)
 
 
@@ -65,13 +66,14 @@ class CrossLags(TableSummary):
     """A first-order vector autoregression, with the correlations between its innovations."""
 
     def reduce(self, table: np.ndarray, block: Block) -> np.ndarray:
+        xp = namespace(table)
         _, sd, standard = standardise(block.domain.to_real(table))
         past, present = standard[..., :-1], standard[..., 1:]
-        gram = np.nan_to_num(past @ past.mT) + 1e-9 * np.eye(block.width)
-        matrix = np.linalg.solve(gram, past @ present.mT).mT
+        gram = xp.nan_to_num(past @ past.mT) + 1e-9 * np.eye(block.width)
+        matrix = xp.linalg.solve(gram, past @ present.mT).mT
         _, noise, shocks = standardise(present - matrix @ past)
-        own_units = matrix * sd / np.where(sd > 0, sd, 1.0).mT
-        return side_by_side(squash(own_units), np.log(noise * sd + 1e-150), shocks @ shocks.mT / block.rows)
+        own_units = matrix * sd / xp.where(sd > 0, sd, 1.0).mT
+        return side_by_side(squash(own_units), xp.log(noise * sd + 1e-150), shocks @ shocks.mT / block.rows)
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,7 +81,7 @@ class Ends(TableSummary):
     """The first and last two values, standardised. They complete an AR model's sufficient statistic."""
 
     def reduce(self, table: np.ndarray, block: Block) -> np.ndarray:
-        return side_by_side(standardise(block.domain.to_real(table))[2][..., [0, 1, -2, -1]])
+        return side_by_side(standardise(block.domain.to_real(table))[2][..., np.array([0, 1, -2, -1])])
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,13 +98,14 @@ class LaggedRegression(TableSummary):
         return replace(self, basis=span(np.column_stack([design[2:], design[1:-1]])))
 
     def reduce(self, table: np.ndarray, block: Block) -> np.ndarray:
+        xp = namespace(table)
         basis, real = np.asarray(self.basis), block.domain.to_real(table)
-        lagged = np.stack([real[..., 2:], real[..., 1:-1], real[..., :-2]], axis=-2)
+        lagged = xp.stack([real[..., 2:], real[..., 1:-1], real[..., :-2]], axis=-2)
         on_design = lagged @ basis / len(basis)
         left = lagged - on_design @ basis.T
-        gram = np.nan_to_num(left @ left.mT)
+        gram = xp.nan_to_num(left @ left.mT)
         past = gram[..., 1:, 1:] * (1 + 1e-12 * np.eye(2)) + 1e-300 * np.eye(2)
-        lags = np.linalg.solve(past, gram[..., 1:, :1]).mT
+        lags = xp.linalg.solve(past, gram[..., 1:, :1]).mT
         innovations = left[..., :1, :] - lags @ left[..., 1:, :]
         coefficients = on_design[..., :1, :] - lags @ on_design[..., 1:, :]
         return side_by_side(lags, coefficients, log_spread(innovations.std(-1)))
@@ -113,7 +116,8 @@ class PooledLags(TableSummary):
     """Autocorrelations pooled over a panel's columns, about their own means and the common one."""
 
     def reduce(self, table: np.ndarray, block: Block) -> np.ndarray:
+        xp = namespace(table)
         real, lags = block.domain.to_real(table), range(1, min(5, block.rows))
         common = standardise(real.reshape(len(real), 1, -1))[2].reshape(real.shape)
         own = standardise(real)[2]
-        return np.concatenate([autocorrelations(values, lags).mean(1) for values in (own, common)], axis=1)
+        return xp.concatenate([autocorrelations(values, lags).mean(1) for values in (own, common)], axis=1)

@@ -6,6 +6,7 @@ from typing import Self
 
 import numpy as np
 
+from ts_ppl.arrays import namespace
 from ts_ppl.summaries.base import Context, Encoding, TableSummary, side_by_side
 from ts_ppl.summaries.block import Block
 
@@ -41,11 +42,11 @@ class Frequencies(TableSummary):
         return replace(self, values=np.sort(found if finite else found[:_MOST_COUNTS]))
 
     def reduce(self, table: np.ndarray, block: Block) -> np.ndarray:
-        values = np.asarray(self.values)
-        counts = np.empty((*table.shape[:2], len(values)))
-        for i, value in enumerate(values):
-            counts[..., i] = np.count_nonzero(equal(table, value), axis=-1)
-        return side_by_side(counts / table.shape[-1])
+        xp = namespace(table)
+        counts = [
+            xp.count_nonzero(equal(table, value), axis=-1)[..., None] for value in np.asarray(self.values)
+        ]
+        return side_by_side(table[..., :0], *counts) / table.shape[-1]
 
     def encode(self, summary: np.ndarray, block: Block) -> Encoding:
         half = 0.5 * block.width / (block.rows * block.columns)

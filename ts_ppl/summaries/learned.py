@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from scipy.special import ndtri
 
-from ts_ppl.arrays import squash
+from ts_ppl.arrays import namespace, squash
 from ts_ppl.descent import Schedule, Weights, dense, descend, initial_weights, perceptron
 from ts_ppl.errors import ModelError
 from ts_ppl.limits import require_count
@@ -21,15 +21,16 @@ _ROWS_PER_STEP, _MOST_ROWS, _TRAINING_VALUES = 8192, 512, 2**23
 
 def _standardised(table: np.ndarray, block: Block) -> tuple[np.ndarray, np.ndarray]:
     """Rows ``(data sets, rows, channels)`` free of location and scale, and the location and scale."""
+    xp = namespace(table)
     real = block.domain.to_real(table)
-    location = real.mean(-1, keepdims=True) if block.domain.discrete else np.median(real, -1, keepdims=True)
+    location = real.mean(-1, keepdims=True) if block.domain.discrete else xp.median(real, -1, keepdims=True)
     log_scale = log_spread(
-        np.abs(real - location).mean(-1, keepdims=True) + 0.1 * block.domain.discrete, location
+        xp.abs(real - location).mean(-1, keepdims=True) + 0.1 * block.domain.discrete, location
     )
-    rows = squash((real - location) / np.exp(log_scale)).mT
+    rows = squash((real - location) / xp.exp(log_scale)).mT
     if block.design is not None:
-        rows = np.concatenate(
-            [rows, np.broadcast_to(block.design, (len(rows), *block.design.shape))], axis=-1
+        rows = xp.concatenate(
+            [rows, xp.broadcast_to(block.design, (len(rows), *block.design.shape))], axis=-1
         )
     return rows.astype(np.float32), side_by_side(location, log_scale)
 
@@ -106,11 +107,12 @@ class Learned(TableSummary):
         return replace(self, weights=tuple(weights[:3]))
 
     def reduce(self, table: np.ndarray, block: Block) -> np.ndarray:
+        xp = namespace(table)
         rows, overall = _standardised(table, block)
-        step = max(4096 // rows.shape[1], 1)
+        step = max(4096 // rows.shape[1], 1) if xp is np else len(rows)  # NumPy is fastest within the cache
         pieces = (rows[i : i + step] for i in range(0, len(rows), step))
-        learned = [_pooled(list(self.weights), piece, self._window(block), np) for piece in pieces]
-        return np.concatenate([overall, np.concatenate(learned)], axis=1)
+        learned = [_pooled(list(self.weights), piece, self._window(block), xp) for piece in pieces]
+        return xp.concatenate([overall, xp.concatenate(learned)], axis=1)
 
     def encode(self, summary: np.ndarray, block: Block) -> Encoding:
         scale = np.exp(summary[:, 1:2])

@@ -5,7 +5,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from ts_ppl.arrays import as_numbers, squash
+from ts_ppl.arrays import as_numbers, namespace, squash
 from ts_ppl.errors import DataError, ModelError
 from ts_ppl.summaries.base import (
     Context,
@@ -65,13 +65,15 @@ class LeastSquares(TableSummary):
         )
 
     def reduce(self, table: np.ndarray, block: Block) -> np.ndarray:
+        xp = namespace(table)
         if self.basis is None:
             coefficients = table @ np.linalg.pinv(self.design).T
             residuals = table - coefficients @ self.design.T
-            return side_by_side(coefficients, np.sqrt((residuals**2).mean(-1)))
-        return np.concatenate([side_by_side(*part) for part in self._parts(table, block) if part], axis=1)
+            return side_by_side(coefficients, xp.sqrt((residuals**2).mean(-1)))
+        return xp.concatenate([side_by_side(*part) for part in self._parts(table, block) if part], axis=1)
 
     def _parts(self, table: np.ndarray, block: Block) -> tuple[list[np.ndarray], list[np.ndarray]]:
+        xp = namespace(table)
         basis, rows = np.asarray(self.basis), block.rows
         binary = block.domain.discrete and (block.domain.high - block.domain.low <= 2).all()
         if binary:
@@ -96,7 +98,7 @@ class LeastSquares(TableSummary):
             own = _times(
                 table - block.domain.low if np.isfinite(block.domain.low).all() else table, basis / rows
             )
-            total = np.abs(own[..., :1])
+            total = xp.abs(own[..., :1])
             parts += [log_spread(total), own[..., 1:] / total]
         if block.dispersion is not None:
             parts += _heteroscedastic(
@@ -126,13 +128,14 @@ def _times(table: np.ndarray, matrix: np.ndarray) -> np.ndarray:
 
 def _solve(weights: np.ndarray, basis: np.ndarray, right: np.ndarray, ridge: float) -> np.ndarray:
     """For each data set, the solution of the normal equations with these weights on the rows."""
+    xp = namespace(weights)
     size = basis.shape[1]
     if len(weights) > size:
         gram = _times(weights, (basis[:, :, None] * basis[:, None]).reshape(len(basis), -1))
     else:
         gram = (basis.T * weights[..., None, :]) @ basis
-    gram = np.nan_to_num(gram).reshape(*weights.shape[:-1], size, size) + ridge * np.eye(size)
-    return np.linalg.solve(gram, right[..., None])[..., 0]
+    gram = xp.nan_to_num(gram).reshape(*weights.shape[:-1], size, size) + ridge * np.eye(size)
+    return xp.linalg.solve(gram, right[..., None])[..., 0]
 
 
 def _weighted_fit(values: np.ndarray, weights: np.ndarray, basis: np.ndarray) -> np.ndarray:
@@ -142,10 +145,11 @@ def _weighted_fit(values: np.ndarray, weights: np.ndarray, basis: np.ndarray) ->
 
 def _logistic(outcomes: np.ndarray, basis: np.ndarray) -> np.ndarray:
     """A few Newton steps of logistic regression, with a penalty that keeps separated data finite."""
+    xp = namespace(outcomes)
     moments, single = _times(outcomes - 0.5, basis), basis.astype(np.float32)
     coefficients = 6 * moments / len(basis)
     for _ in range(3):
-        half = np.tanh(_times(coefficients.astype(np.float32), single.T / 2)) / 2  # the probability, less 0.5
+        half = xp.tanh(_times(coefficients.astype(np.float32), single.T / 2)) / 2  # the probability, less 0.5
         coefficients += _solve(
             0.25 - half**2, single, moments - _times(half, single) - 0.3 * coefficients, 0.3
         )
@@ -156,17 +160,18 @@ def _heteroscedastic(
     real: np.ndarray, residuals: np.ndarray, basis: np.ndarray, dispersion: np.ndarray
 ) -> list[np.ndarray]:
     """Coefficients of the log variance, by scoring, and of the mean, weighted by that variance."""
+    xp = namespace(real)
     inverse = dispersion / len(dispersion)
     squares = residuals**2
-    log_variance = _times(log_spread(squares + 1e-4 * np.median(squares, -1, keepdims=True)), inverse)
-    log_variance[..., 0] += 1.27  # minus the mean of the log of a squared standard normal
+    log_variance = _times(log_spread(squares + 1e-4 * xp.median(squares, axis=-1, keepdims=True)), inverse)
+    log_variance += 1.27 * np.eye(inverse.shape[1])[0]  # minus the mean of the log of a squared normal
     fit = []
     for _ in range(4):
-        precision = np.exp(-_times(log_variance, dispersion.T))
+        precision = xp.exp(-_times(log_variance, dispersion.T))
         if basis.shape[1] <= 24:
             fit = [_weighted_fit(real, precision, basis)]
-            squares = np.square(real - _times(fit[0], basis.T))
-        log_variance += _times(np.minimum(squares * precision, 12) - 1, inverse)
+            squares = xp.square(real - _times(fit[0], basis.T))
+        log_variance += _times(xp.minimum(squares * precision, 12) - 1, inverse)
     return [log_variance, *fit]
 
 
@@ -174,24 +179,29 @@ def _robust(
     values: np.ndarray, coefficients: np.ndarray, basis: np.ndarray, inverse: np.ndarray, steps: int
 ) -> list[np.ndarray]:
     """A fit that resists outliers, and the spread and the quantiles of its residuals."""
+    xp = namespace(values)
     ranks = np.round(_LEVELS * (values.shape[-1] - 1)).astype(int)
 
     def examine(coefficients: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         residuals = values - _times(coefficients, basis.T)
-        quantiles = np.sort(residuals, axis=-1)[..., ranks]
-        size = np.abs(quantiles[..., 3:4]) + np.abs(quantiles[..., 5:6])
-        return residuals, quantiles, np.exp(log_spread(size + 1e-9 * np.ptp(quantiles, -1, keepdims=True)))
+        quantiles = xp.sort(residuals, axis=-1)[..., ranks]
+        size = xp.abs(quantiles[..., 3:4]) + xp.abs(quantiles[..., 5:6])
+        return (
+            residuals,
+            quantiles,
+            xp.exp(log_spread(size + 1e-9 * xp.ptp(quantiles, axis=-1, keepdims=True))),
+        )
 
     if steps:
         # Wild values ruin least squares as a start; a strong signal ruins the clipped values as one.
-        ends = np.sort(values, axis=-1)[..., ranks[[2, -3]]]
+        ends = xp.sort(values, axis=-1)[..., ranks[[2, -3]]]
         clipped = _times(values.clip(ends[..., :1], ends[..., 1:]), inverse)
-        coefficients = np.where(examine(clipped)[2] < examine(coefficients)[2], clipped, coefficients)
+        coefficients = xp.where(examine(clipped)[2] < examine(coefficients)[2], clipped, coefficients)
     residuals, quantiles, spread = examine(coefficients)
     for step in range(steps):
-        coefficients = coefficients + 1.7 * _times(residuals / (1 + np.square(residuals / spread)), inverse)
+        coefficients = coefficients + 1.7 * _times(residuals / (1 + xp.square(residuals / spread)), inverse)
         if step % 2:
             residuals, quantiles, spread = examine(coefficients)
         else:
             residuals = values - _times(coefficients, basis.T)
-    return [*([coefficients] if steps else []), np.log(spread), squash(quantiles / spread)]
+    return [*([coefficients] if steps else []), xp.log(spread), squash(quantiles / spread)]

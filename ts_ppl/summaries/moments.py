@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ts_ppl.arrays import squash
+from ts_ppl.arrays import namespace, squash
 from ts_ppl.limits import require_count
 from ts_ppl.summaries.base import (
     Encoding,
@@ -33,12 +33,13 @@ class Moments(TableSummary):
         require_count("order", self.order)
 
     def reduce(self, table: np.ndarray, block: Block) -> np.ndarray:
+        xp = namespace(table)
         mean, sd, standard = standardise(block.domain.to_real(table) if self.real else table)
         moments, power = [mean, sd], standard
         for _ in range(3, self.order + 1):
             power = power * standard
-            moments.append(np.vecdot(power, standard)[..., None] / table.shape[-1])
-        return np.concatenate([side_by_side(*moments[: self.order]), correlations(standard)], axis=1)
+            moments.append(xp.vecdot(power, standard)[..., None] / table.shape[-1])
+        return xp.concatenate([side_by_side(*moments[: self.order]), correlations(standard)], axis=1)
 
     def encode(self, summary: np.ndarray, block: Block) -> Encoding:
         columns = block.width

@@ -4,11 +4,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import scipy
 
+from ts_ppl.arrays import namespace
 from ts_ppl.limits import require_count
 from ts_ppl.summaries.base import Encoding, TableSummary, log_spread, side_by_side
 from ts_ppl.summaries.block import Block
+from ts_ppl.summaries.spectrum import sine_transform
 
 _NOISE_FLOORS = (1e-4, 1e-3, 1e-2)
 
@@ -33,20 +34,21 @@ class MovingAverage(TableSummary):
         require_count("order", self.order)
 
     def reduce(self, table: np.ndarray, block: Block) -> np.ndarray:
-        series = np.nan_to_num(block.domain.to_real(table)).reshape(-1, table.shape[-1])
+        xp = namespace(table)
+        series = xp.nan_to_num(block.domain.to_real(table)).reshape(-1, table.shape[-1])
         mean = series.mean(1, keepdims=True) * self.centre
-        log_size = log_spread(np.abs(series - mean).mean(1, keepdims=True), mean)
-        fit = _SineFit((series - mean) / np.exp(log_size), self.order)
-        log_spectrum = np.log(fit.spectrum)
+        log_size = log_spread(xp.abs(series - mean).mean(1, keepdims=True), mean)
+        fit = _SineFit((series - mean) / xp.exp(log_size), self.order)
+        log_spectrum = xp.log(fit.spectrum)
         cepstrum = log_spectrum @ fit.cosines.T / series.shape[1]
-        parts = [fit.covariances / np.exp(cepstrum[:, :1]), cepstrum[:, :1] + 2 * log_size, cepstrum[:, 1:]]
-        parts += [log_spectrum[:, [0, -1]], log_spectrum.min(1, keepdims=True)]
+        parts = [fit.covariances / xp.exp(cepstrum[:, :1]), cepstrum[:, :1] + 2 * log_size, cepstrum[:, 1:]]
+        parts += [log_spectrum[:, :1], log_spectrum[:, -1:], log_spectrum.min(1, keepdims=True)]
         best = fit.deviance(fit.spectrum)
         for floor in _NOISE_FLOORS:
             parts.append(
-                np.arcsinh(fit.deviance(fit.spectrum + floor * np.abs(fit.covariances[:, :1])) - best)
+                xp.arcsinh(fit.deviance(fit.spectrum + floor * xp.abs(fit.covariances[:, :1])) - best)
             )
-        return np.concatenate(parts, axis=1).reshape(len(table), -1)
+        return xp.concatenate(parts, axis=1).reshape(len(table), -1)
 
     def encode(self, summary: np.ndarray, block: Block) -> Encoding:
         own = summary.reshape(len(summary), block.width, -1)
@@ -84,31 +86,35 @@ class _SineFit:
     """
 
     def __init__(self, series: np.ndarray, order: int):
+        xp = namespace(series)
         size = series.shape[1]
         angles = np.pi * np.arange(1, size + 1) / (size + 1)
         self.cosines = np.cos(np.arange(order + 1)[:, None] * angles) * np.r_[1, [2] * order][:, None]
         self._ends = 2 * np.sin(angles) / (size + 1) ** 0.5 * (np.arange(size) % 2 == np.c_[[0, 1]])
-        self._sines = scipy.fft.dst(series, type=1, norm="ortho")
+        self._sines = sine_transform(series)
         products = (self.cosines[:, None] * self.cosines).reshape(-1, size).T
         power = self._sines**2 + 1e-12
-        self.spectrum = scipy.ndimage.uniform_filter1d(power, max(size // 10, 3), mode="reflect").clip(1e-12)
+        width = max(size // 10, 3)
+        sums = xp.pad(power, ((0, 0), (width // 2 + 1, (width - 1) // 2)), mode="symmetric").cumsum(1)
+        self.spectrum = ((sums[:, width:] - sums[:, :-width]) / width).clip(1e-12)
         for _ in range(5):
             weights = 1 / self.spectrum**2
             gram = (weights @ products).reshape(-1, order + 1, order + 1)
             gram += 1e-13 * gram[:, :1, :1] * np.eye(order + 1)
-            self.covariances = np.linalg.solve(gram, ((weights * power) @ self.cosines.T)[..., None])[..., 0]
-            self.spectrum = np.maximum(self.covariances @ self.cosines, self.spectrum / 4)
+            self.covariances = xp.linalg.solve(gram, ((weights * power) @ self.cosines.T)[..., None])[..., 0]
+            self.spectrum = xp.maximum(self.covariances @ self.cosines, self.spectrum / 4)
             variance, score, _ = self._end_effects(self.spectrum)
             power = (self._sines - (variance * score) @ self._ends) ** 2 + variance @ self._ends**2
 
     def _end_effects(self, spectrum: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         corner, inverse = self.covariances[:, 2:3].sum(1, keepdims=True), 1 / spectrum
-        determinant = np.maximum(1 + corner * (inverse @ self._ends.T**2), 0.05)
+        determinant = (1 + corner * (inverse @ self._ends.T**2)).clip(0.05)
         return corner / determinant, (self._sines * inverse) @ self._ends.T, determinant
 
     def deviance(self, spectrum: np.ndarray) -> np.ndarray:
         """Minus twice the log-likelihood, with the scale profiled out."""
+        xp = namespace(spectrum)
         variance, score, determinant = self._end_effects(spectrum)
-        quadratic = np.vecdot(self._sines, self._sines / spectrum) - np.vecdot(variance, score**2)
-        total = spectrum.shape[1] * np.log(quadratic.clip(1e-9)) + np.log(spectrum).sum(1)
-        return (total + np.log(determinant).sum(1))[:, None]
+        quadratic = xp.vecdot(self._sines, self._sines / spectrum) - xp.vecdot(variance, score**2)
+        total = spectrum.shape[1] * xp.log(quadratic.clip(1e-9)) + xp.log(spectrum).sum(1)
+        return (total + xp.log(determinant).sum(1))[:, None]

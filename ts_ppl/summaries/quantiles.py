@@ -8,7 +8,7 @@ from typing import Self
 
 import numpy as np
 
-from ts_ppl.arrays import squash
+from ts_ppl.arrays import namespace, squash
 from ts_ppl.limits import require_count
 from ts_ppl.summaries.base import Context, Encoding, TableSummary, log_spread, side_by_side
 from ts_ppl.summaries.block import Block
@@ -87,7 +87,9 @@ class Quantiles(TableSummary):
     def reduce(self, table: np.ndarray, block: Block) -> np.ndarray:
         size = table.shape[-1]
         ranks = self.ranks(size)
-        return side_by_side(self.interpolate(np.sort(table, axis=-1)[..., ranks].astype(float), ranks, size))
+        return side_by_side(
+            self.interpolate(namespace(table).sort(table, axis=-1)[..., ranks].astype(float), ranks, size)
+        )
 
     def encode(self, summary: np.ndarray, block: Block) -> Encoding:
         """Location, log spread and standardised quantiles on the real line.

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import jax
 import numpy as np
 
 from ts_ppl.regressors.base import Inputs
@@ -88,7 +89,9 @@ class FirstStage:
                 if ranks and own and own[0] in ranks:
                     site, size, quantiles = own
                     summaries.append(
-                        side_by_side(quantiles.interpolate(data[site][:, None], ranks[site][1], size))
+                        side_by_side(
+                            quantiles.interpolate(np.asarray(data[site])[:, None], ranks[site][1], size)
+                        )
                     )
                 else:
                     summaries.append(_in_pieces(part, data))
@@ -118,7 +121,7 @@ class FirstStage:
 
 def _in_pieces(part: Part, data: Data) -> np.ndarray:
     """NumPy makes many passes over its input, so built-in summaries get pieces that fit the cache."""
-    if not isinstance(part, Applied):
+    if not isinstance(part, Applied) or isinstance(data[part.block.sites[0]], jax.Array):
         return part.summarise(data)
     step = max(_CACHE_VALUES // sum(data[site][0].size for site in part.block.sites), 1)
     pieces = [
