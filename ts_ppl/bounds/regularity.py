@@ -89,8 +89,8 @@ def _obstacle(problem: Problem) -> str | None:
     if reason := likelihood_obstacle(problem, gradient=True, observed=False):
         return reason
     # Priors play no part in the bound, so they may be computed from the data.
-    if (reason := reads_observations(problem)) and not reason.startswith("A prior"):
-        return f"The expected information is an average over simulated data. {reason}."
+    if (found := reads_observations(problem)) and found.kind != "prior":
+        return f"The expected information is an average over simulated data. {found.message}."
     return None
 
 

@@ -69,9 +69,7 @@ def evaluate(
     """
     count, each, width = points.shape
     with jax.enable_x64(True):
-        function, tiles, tile = _compiled(
-            kernel, group.problem.program, options, tuple(group.varying), width, light
-        )
+        function, tiles, tile = _compiled(kernel, group.program, options, tuple(group.stacks), width, light)
         # Runs of rows for one data set share tiles. Padding repeats a real point, which is safe to evaluate.
         first = np.flatnonzero(np.diff(members, prepend=-1))
         lengths = np.diff(first, append=count) * each
@@ -86,7 +84,7 @@ def evaluate(
         fixed, results = jax.device_put(group.fixed), []
         for start in range(0, len(packed), _IN_FLIGHT):
             running = [
-                function(fixed, {path: stack[owners[i]] for path, stack in group.varying.items()}, packed[i])
+                function(fixed, {path: stack[owners[i]] for path, stack in group.stacks.items()}, packed[i])
                 for i in range(start, min(start + _IN_FLIGHT, len(packed)))
             ]
             results += [np.asarray(result)[..., keep].copy() for result in running]

@@ -100,7 +100,7 @@ def _launches(target: Target, modes: Modes, count: int, rng: np.random.Generator
 
 
 def _run(target: Target, member: int, modes: Modes, settings: Settings, rng: np.random.Generator) -> Sample:
-    inputs, program = target.group.inputs(member), target.problem.program
+    inputs, program = target.group.inputs(member), target.group.program
     fixed = settings.num_warmup, settings.num_samples, settings.max_tree_depth, settings.dense_mass
     tuning = settings.target_accept_prob, settings.thinning
     launches = _launches(target, modes, settings.num_chains, rng)

@@ -35,9 +35,13 @@ def _stacked(parts: dict[int, np.ndarray], labels: pd.Index | None, axis: int) -
 
 
 def _observed(sample: Sample, name: str) -> np.ndarray:
-    found = sample.target.group.observations[name]
-    value, mask = found.value[sample.member], found.mask[sample.member]
+    value, mask, *_ = sample.target.group.observation(name, sample.member)
     return value if mask.all() else np.where(mask, value, np.nan)
+
+
+def _pointwise(sample: Sample, name: str, picks: np.ndarray) -> np.ndarray:
+    terms = sample.target.pointwise(name, np.array([sample.member]), sample.points[None, picks])[0]
+    return terms[:, sample.target.group.true_rows(name, sample.member)]
 
 
 def to_datatree(
@@ -99,10 +103,7 @@ def to_datatree(
             )
         groups["log_likelihood"] = {
             variable(site.name): drawn(
-                {
-                    row: s.target.pointwise(site.name, np.array([s.member]), s.points[None, picks[row]])[0]
-                    for row, s in samples.items()
-                },
+                {row: _pointwise(s, site.name, picks[row]) for row, s in samples.items()},
                 site,
             )
             for site in data

@@ -10,6 +10,7 @@ import numpy as np
 from ts_ppl.inference.blocks import evaluate
 from ts_ppl.inference.target import Target, joined, shapes_of
 from ts_ppl.labels import flatten, unflatten
+from ts_ppl.model.padding import PaddedProgram
 from ts_ppl.model.program import Program
 from ts_ppl.seeds import key_words
 
@@ -18,6 +19,11 @@ def _complete(
     program: Program, inputs: Any, point: Any, given: tuple[str, ...], drawn: tuple[str, ...], free: bool
 ) -> Any:
     """``point`` holds a key, a stand-in for the sites that cannot be drawn, and the given sites' values."""
+    # Priors may be computed from the data. That need not be exact for starts, but it must be for weights.
+    if isinstance(program, PaddedProgram) and not free:
+        return program.on_true_rows(
+            functools.partial(_complete, given=given, drawn=drawn, free=free), inputs, point
+        )
     key, stand_in, rest = point[:2], point[2 : 2 + program.num_free], point[2 + program.num_free :]
     others = {
         name: stand_in[part].reshape(program.sites[name].free_shape)

@@ -28,7 +28,7 @@ def read_batch(reader: Reader, batch: Batch) -> DataSets:
         members = _members_of_right_size(reader, group, invalid)
         if not members:
             continue
-        reader.require_design(group.problem if group.sizes is None else batch.member(group.rows[members[0]]))
+        reader.require_design(group.problem if group.padded is None else batch.member(group.rows[members[0]]))
         for path in design_arguments(group.problem) & group.varying.keys() if reader.digest else ():
             stack = group.varying[path][members]
             if not np.array_equal(stack[1:], stack[:-1], equal_nan=True):
@@ -39,8 +39,7 @@ def read_batch(reader: Reader, batch: Batch) -> DataSets:
         for site, column in columns.items():
             found = group.observations[site]
             for i in members:
-                values, row = found.value[i], int(group.rows[i])
-                own = ... if group.sizes is None or not values.ndim else slice(group.sizes[i])
+                values, row, own = found.value[i], int(group.rows[i]), group.true_rows(site, i)
                 try:
                     reader.require_mask(site, np.broadcast_to(found.mask[i], values.shape)[own])
                     column[row] = values[own]
@@ -52,12 +51,12 @@ def read_batch(reader: Reader, batch: Batch) -> DataSets:
 def _members_of_right_size(reader: Reader, group: Group, invalid: dict[int, str]) -> list[int]:
     """Positions within the group. Adds the others to ``invalid``."""
     members = []
+    sizes = {site: group.site_sizes(site) for site in reader.shapes.keys() & group.problem.sites.keys()}
     for i, row in enumerate(group.rows.tolist()):
         try:
-            for site in reader.shapes.keys() & group.problem.sites.keys():
+            for site, own in sizes.items():
                 shape = group.problem.sites[site].shape
-                padded = group.sizes is not None and shape
-                reader.require_shape(site, (int(group.sizes[i]), *shape[1:]) if padded else shape)
+                reader.require_shape(site, shape if own is None else (int(own[i]), *shape[1:]))
             members.append(i)
         except SizeError as error:
             invalid[row] = str(error)

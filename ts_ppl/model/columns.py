@@ -1,0 +1,134 @@
+"""A batch's arguments as one column of values for each array inside them, in the form that traces best."""
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from ts_ppl.arrays import as_numbers
+from ts_ppl.errors import DataError, ModelError
+from ts_ppl.model.arguments import Arguments
+from ts_ppl.model.problem import Problem, Simulator
+from ts_ppl.model.splitting import Tables
+from ts_ppl.model.stand_ins import with_stand_ins
+
+# By path: a stacked array, or a list of arrays and of whatever is not numeric.
+Columns = dict[str, Any]
+
+
+def like(bound: Any, value: Any) -> Any:
+    """One data set's value of an argument, in the form in which the bound problem has it."""
+    if isinstance(bound, np.ndarray) and isinstance(value, pd.DataFrame):
+        value = value.iloc[:, 0] if bound.ndim == 1 == value.shape[1] else value
+    elif isinstance(bound, pd.Series) and isinstance(value, np.ndarray | list) and np.ndim(value) == 1:
+        return pd.Series(value, name=bound.name)
+    elif isinstance(bound, pd.Series | pd.DataFrame):
+        return value
+    elif type(bound) in (int, bool) and isinstance(value, np.generic | int | float):
+        return type(bound)(value) if np.isfinite(value) and type(bound)(value) == value else value
+    elif isinstance(value, pd.DataFrame):
+        return value
+    array = as_numbers(value) if not isinstance(value, int | tuple) or isinstance(bound, np.ndarray) else None
+    return value if array is None else array
+
+
+def _typed(bound: Any, values: list[Any]) -> list[Any]:
+    """The arrays with one type, the bound argument's if they allow it. One with NaN has to stay as it is."""
+    kinds = {value.dtype for value in values if isinstance(value, np.ndarray)}
+    if not kinds or not isinstance(bound, np.ndarray) or kinds == {bound.dtype} or np.dtype(object) in kinds:
+        return values
+    flat = np.concatenate([value.ravel() for value in values if isinstance(value, np.ndarray)])
+    finite = flat[np.isfinite(flat)]
+    with np.errstate(invalid="ignore"):
+        kind = bound.dtype if (finite.astype(bound.dtype) == finite).all() else flat.dtype
+    whole = kind.kind == "f" or len(finite) == len(flat)
+    return [
+        v.astype(kind, copy=False) if isinstance(v, np.ndarray) and (whole or np.isfinite(v).all()) else v
+        for v in values
+    ]
+
+
+def _columns(path: str, bound: Any, values: Sequence[Any]) -> Iterator[tuple[str, Any]]:
+    if type(bound) is dict and all(
+        isinstance(v, pd.DataFrame) for v in ([] if isinstance(values, Tables) else values)
+    ):
+        for key in (key for key in bound if bound[key] is not None):
+            if isinstance(values, Tables) and key in values.table:
+                own: Any = values.cut(values.table[key])
+            else:
+                own = [None] * len(values) if isinstance(values, Tables) else [v.get(key) for v in values]
+            yield from _columns(f"{path}[{key!r}]", bound[key], own)
+    elif type(bound) is dict and all(isinstance(v, Mapping) and v.keys() == bound.keys() for v in values):
+        for key in bound:
+            yield from _columns(f"{path}[{key!r}]", bound[key], [value[key] for value in values])
+    elif type(bound) is tuple and all(isinstance(v, tuple) and len(v) == len(bound) for v in values):
+        for i, part in enumerate(bound):
+            yield from _columns(f"{path}[{i}]", part, [value[i] for value in values])
+    elif isinstance(bound, np.ndarray) and isinstance(values, Tables):
+        yield from _columns(path, bound, values.cut(like(bound, values.table)))
+    elif isinstance(bound, np.ndarray) and isinstance(values, np.ndarray) and values.dtype.kind in "biuf":
+        yield path, _typed(bound, [as_numbers(values)])[0]
+    else:
+        yield path, _typed(bound, [like(bound, value) for value in values])
+
+
+def columns_of(problem: Problem, arguments: Mapping[str, Sequence[Any]]) -> Columns:
+    bound = problem.program.arguments.named
+    return dict(pair for name, values in arguments.items() for pair in _columns(name, bound[name], values))
+
+
+def _if_traced(problem: Problem, simulator: Simulator, arguments: Arguments, paths: set[str]) -> Problem:
+    """The problem read anew, if that traces all the arrays under ``paths`` and changes nothing else."""
+    with contextlib.suppress(DataError, ModelError):
+        new = Problem.read(simulator, arguments, check=False)
+        arrays = [
+            p for p in arguments.find(np.ndarray) if any(p == q or p.startswith(f"{q}[") for q in paths)
+        ]
+        if (
+            new.inputs.keys() >= {*arrays, *problem.inputs}
+            and {n: (s.kind, s.shape) for n, s in new.sites.items()}
+            == {n: (s.kind, s.shape) for n, s in problem.sites.items()}
+            and new.observed.keys() == problem.observed.keys()
+            and all(np.allclose(new.observed[n], v, 1e-12, 0, True) for n, v in problem.observed.items())
+        ):
+            return new
+    return problem
+
+
+def traceable(problem: Problem, names: frozenset[str]) -> Problem:
+    """The problem with stand-ins for the tables and untraced arrays in these arguments, if it takes them."""
+    kinds: dict[str, str] = {}
+    dropped = set()
+
+    def visit(path: str, value: Any) -> Any:
+        if path.partition("[")[0] not in names or path in problem.inputs:
+            return value
+        if isinstance(value, pd.DataFrame):
+            kinds[path] = "table"
+            return {key: as_numbers(column) for key, column in value.items()}
+        if isinstance(value, pd.Series) and as_numbers(value) is None:
+            dropped.add(path)  # a column of text, which the model may never read
+            return None
+        if (
+            isinstance(value, pd.Series | np.ndarray)
+            and value.ndim
+            and (array := as_numbers(value)) is not None
+        ):
+            kinds[path] = "series" if isinstance(value, pd.Series) else "array"
+            return array
+        return value
+
+    arguments, simulator = problem.program.arguments.map(visit), problem.simulator
+    if kinds:
+        simulator = Simulator(
+            with_stand_ins(simulator.model, tuple(kinds.items())), simulator.targets, simulator.data
+        )
+    return _if_traced(problem, simulator, arguments, set(kinds)) if kinds or dropped else problem
+
+
+def with_traced_number(problem: Problem, path: str) -> Problem:
+    """The problem with the whole number at ``path`` as an array, unless the model needs it as a number."""
+    arguments = problem.program.arguments.map(lambda own, value: np.array(value) if own == path else value)
+    return _if_traced(problem, problem.simulator, arguments, {path})
