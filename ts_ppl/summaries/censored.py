@@ -3,12 +3,13 @@
 from dataclasses import dataclass, field
 
 import numpy as np
+from scipy.special import ndtri
 
 from ts_ppl.arrays import namespace
-from ts_ppl.summaries.base import Encoding, TableSummary, side_by_side
+from ts_ppl.summaries.base import Encoding, TableSummary, log_spread, side_by_side
 from ts_ppl.summaries.block import Block
 from ts_ppl.summaries.frequencies import Frequencies, equal
-from ts_ppl.summaries.quantiles import Quantiles
+from ts_ppl.summaries.quantiles import Quantiles, masses
 
 _LEVELS = (1 - np.cos(np.linspace(0, np.pi, 25))) / 2
 
@@ -44,8 +45,44 @@ class CensoredQuantiles(TableSummary):
         few = quantiles[:, 0] == quantiles[:, -1]
         rest.core[few, 1] = rest.core[few, -1] = 0.0
         spread = rest.extra[:, :1]
-        extra = [counted.extra, rest.extra, spread * counted.core, spread * counted.extra]
-        return Encoding(np.concatenate([counted.core, rest.core], axis=1), np.concatenate(extra, axis=1))
+        lines = self._probability_plots(shares, block.domain.to_real(quantiles), few, block.rows)
+        extra = [
+            counted.extra,
+            rest.extra,
+            spread * counted.core,
+            spread * counted.extra,
+            np.exp(lines[:, 1::2]),
+        ]
+        return Encoding(
+            np.concatenate([counted.core, rest.core, lines], axis=1), np.concatenate(extra, axis=1)
+        )
+
+    def _probability_plots(
+        self, shares: np.ndarray, real: np.ndarray, few: np.ndarray, size: int
+    ) -> np.ndarray:
+        """The location and log scale of the uncensored law, read off a Gumbel and a normal probability plot.
+
+        Under heavy censoring both are far from linear in the quantiles and the shares.
+        """
+        below, others = (
+            shares[:, self.atoms < self.filler].sum(1, keepdims=True),
+            1 - shares.sum(1, keepdims=True),
+        )
+        levels = np.clip(below + others * _LEVELS, 0.5 / size, 1 - 0.5 / size)
+        weights = masses(_LEVELS) * np.sqrt(levels * (1 - levels))
+        weights /= weights.sum(1, keepdims=True)
+        level, columns = np.vecdot(weights, real), []
+        for scores in (np.log(-np.log1p(-levels)), ndtri(levels)):
+            middle = np.vecdot(weights, scores)
+            centred = scores - middle[:, None]
+            slope = np.vecdot(weights * centred, real - level[:, None]) / (
+                np.vecdot(weights * centred, centred) + 1e-300
+            )
+            columns += [level - slope * middle * ~few, np.where(few, 0.0, log_spread(np.abs(slope), level))]
+        return np.column_stack(columns)
 
     def names(self, block: Block) -> list[str]:
-        return Frequencies(self.atoms).names(block) + Quantiles(_LEVELS).names(block)
+        lines = [
+            f"{what} on the {law} plot" for law in ("Gumbel", "normal") for what in ("location", "scale")
+        ]
+        return Frequencies(self.atoms).names(block) + Quantiles(_LEVELS).names(block) + block.label(lines, 1)
