@@ -29,5 +29,10 @@ def namespace(array: Any) -> Any:
 
 
 def squash(values: np.ndarray, knee: float = 3.0) -> np.ndarray:
-    """Nearly the identity up to ``knee``, and logarithmic beyond."""
-    return knee * namespace(values).arcsinh(values / knee)
+    """``knee * arcsinh(values / knee)``: nearly the identity up to ``knee``, and logarithmic beyond.
+
+    NumPy's own arcsinh is several times slower than this, and would take half the time of an estimate.
+    """
+    xp, size = namespace(values), abs(values) * (1 / knee)
+    size += xp.sqrt(xp.square(xp.minimum(size, 1e18)) + 1)
+    return xp.copysign(knee * xp.log(size), values)

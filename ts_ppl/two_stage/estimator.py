@@ -1,7 +1,6 @@
 """A trained Two-Stage estimator."""
 
 import warnings
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from html import escape
 from os import PathLike
@@ -16,15 +15,14 @@ from ts_ppl.labels import entry_names, flatten, unflatten
 from ts_ppl.losses import Loss
 from ts_ppl.model.batch import Batch, warn_invalid
 from ts_ppl.model.problem import Problem
-from ts_ppl.progress import progress
-from ts_ppl.regressors.base import Guess, Inputs, Rule, Task, pieces
+from ts_ppl.regressors.base import Rule, Task, pieces
 from ts_ppl.seeds import Seed
-from ts_ppl.summaries.block import SIZE
-from ts_ppl.threads import single_blas
+from ts_ppl.two_stage.application import apply
 from ts_ppl.two_stage.batches import read_batch
 from ts_ppl.two_stage.calibration import Calibration
 from ts_ppl.two_stage.data_sets import DataSets
 from ts_ppl.two_stage.first_stage import FirstStage
+from ts_ppl.two_stage.probes import Probes
 from ts_ppl.two_stage.reader import Reader
 from ts_ppl.two_stage.support import Support
 from ts_ppl.two_stage.typicality import Typicality
@@ -47,6 +45,7 @@ class Estimator:
     loss: Loss
     held_out: dict[str, np.ndarray]
     training: dict[str, Any] = field(default_factory=dict)
+    probes: Probes | None = None
 
     @classmethod
     def calibrated(
@@ -165,48 +164,9 @@ class Estimator:
 
         save(self, path)
 
-    def _summaries(self, sets: DataSets, invalid: dict[int, str]) -> Iterator[tuple[np.ndarray, Inputs]]:
-        """Positions and summaries of the usable data sets, some at a time. Adds the others to ``invalid``."""
-        for stacks in sets.chunks():
-            positions, summaries = [], []
-            for rows, data in stacks:
-                if faults := self.reader.faults(data):
-                    invalid |= {int(rows[i]): why for i, why in faults.items()}
-                    rows = np.delete(rows, list(faults))
-                    data = {site: np.delete(values, list(faults), 0) for site, values in data.items()}
-                if len(rows):
-                    size = (
-                        {SIZE: np.full(len(rows), next(iter(data.values())).shape[1])}
-                        if self.reader.sizes
-                        else {}
-                    )
-                    positions.append(rows)
-                    summaries.append(self.first_stage.summarise(data | size))
-            if not positions:
-                continue
-            rows = np.concatenate(positions)
-            inputs = self.first_stage.encode([np.concatenate(own) for own in zip(*summaries, strict=True)])
-            if not (finite := inputs.finite()).all():
-                site = next(iter(data))
-                why = f"The summary of site {site!r} is not finite. Rescale the data, or check the summary."
-                invalid |= dict.fromkeys(rows[~finite].tolist(), why)
-                rows, inputs = rows[finite], inputs.take(finite)
-            if len(rows):
-                yield rows, inputs
-
     def _apply(self, sets: DataSets, single: bool) -> tuple[Estimate, np.ndarray]:
-        count, shapes = len(sets.labels), self.support.shapes
-        centre, scale, point = np.full((3, count, len(self.support.low)), np.nan)
-        known = np.zeros((count, int(self.first_stage.sizes is not None)))
-        excess, invalid = np.zeros(count), dict(sets.invalid)
-        atypical: dict[int, str] = {}
-        with progress("Estimating", count, "data sets") as bar, np.errstate(all="ignore"), single_blas():
-            for rows, inputs in self._summaries(sets, invalid):
-                guess, excess[rows], reasons = self._guess(inputs)
-                centre[rows], scale[rows], known[rows] = guess.centre, guess.scale, guess.known
-                point[rows] = flatten(self.support.project(guess.point, guess.scale), shapes)
-                atypical |= {int(rows[i]): why for i, why in reasons.items()}
-                bar.update(len(rows))
+        guess, excess, atypical, invalid = apply(self, sets)
+        shapes = self.support.shapes
 
         def by_site(flat: np.ndarray) -> dict[str, np.ndarray]:
             return {
@@ -214,31 +174,19 @@ class Estimator:
             }
 
         def limits(prob: float) -> Intervals:
-            ends = np.empty((2, *centre.shape))
-            for rows in pieces(count):
-                with np.errstate(all="ignore"):
-                    ends[:, rows] = self.calibration.limits(
-                        Guess(centre, scale, point, known).take(rows), prob
-                    )
+            ends = np.empty((2, *guess.centre.shape))
+            with np.errstate(all="ignore"):
+                for rows in pieces(len(excess)):
+                    ends[:, rows] = self.calibration.limits(guess.take(rows), prob)
             low, high = (by_site(self.support.clip(end)) for end in ends)
             return {name: (low[name], high[name]) for name in shapes}
 
-        status = np.where(excess > 1, "atypical", "ok")
+        status: Any = np.where(excess > 1, "atypical", "ok")
         status[list(invalid)] = "invalid"
-        sd, labels = by_site(scale * self.calibration.spread), None if single else sets.labels
-        return Estimate(
-            by_site(point),
-            sd,
-            str(status[0]) if single else status,
-            "Two-Stage",
-            limits,
-            labels,
-            atypical | invalid,
-        ), excess
-
-    def _guess(self, inputs: Inputs) -> tuple[Guess, np.ndarray, dict[int, str]]:
-        guesses = self.rule.guesses(inputs)
-        return guesses[-1], *self.typicality.check(inputs, guesses[0], guesses[-1])
+        point, sd = by_site(guess.point), by_site(guess.scale * self.calibration.spread)
+        status, labels = (str(status[0]), None) if single else (status, sets.labels)
+        reasons = dict(sorted((atypical | invalid).items()))
+        return Estimate(point, sd, status, "Two-Stage", limits, labels, reasons), excess
 
     def _facts(self) -> dict[str, str]:
         record = self.training
