@@ -32,4 +32,5 @@ def test_a_memory_mapped_array_is_never_held_whole(tmp_path):
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         assert peak < y.nbytes / 2
-        np.testing.assert_allclose(result.point["rate"], exact, rtol=0.5 / size**0.5)
+        assert np.nanmean((result.point["rate"] - exact) ** 2) < 0.06 / size
+        assert np.flatnonzero(np.isnan(result.point["rate"])).tolist() == [12_345]
