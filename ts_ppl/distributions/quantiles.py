@@ -9,26 +9,16 @@ import numpy as np
 import numpyro.distributions as dist
 from scipy import special
 
+from ts_ppl.distributions.host import on_host
+
 # Rough costs of one quantile, in draws, which decide whether drawing a whole sample is cheaper.
 _CLOSED_FORM, _SCIPY, _BISECTION = 1, 10, 64
 
 
 def _on_host(function: Callable[..., np.ndarray], *arguments: Any) -> jax.Array:
-    """An elementwise SciPy function inside compiled code.
-
-    Values travel as bytes: a callback may run on a thread where the caller's ``jax.enable_x64`` is not in
-    force, and would be cut to single precision there.
-    """
+    """An elementwise SciPy function inside compiled code."""
     arrays = jnp.broadcast_arrays(*(jnp.asarray(a, float) for a in arguments))
-    dtype = arrays[0].dtype
-    words = [jax.lax.bitcast_convert_type(array, jnp.uint8) for array in arrays]
-
-    def call(*words: Any) -> np.ndarray:
-        values = function(*(np.ascontiguousarray(w).view(dtype) for w in words))
-        return values.astype(dtype).view(np.uint8)
-
-    result = jax.pure_callback(call, jax.typeof(words[0]), *words, vmap_method="broadcast_all")
-    return jax.lax.bitcast_convert_type(result, dtype)
+    return on_host(function, arrays[0].shape, float, *arrays)
 
 
 def _transformed(distribution: dist.TransformedDistribution, probabilities: Any) -> Any:

@@ -1,6 +1,9 @@
 """``simulate``: whole data sets with their parameters."""
 
+import os
 from collections.abc import Iterator, Mapping
+from contextlib import closing
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,8 +14,43 @@ from ts_ppl.model.obstacles import require_simulation
 from ts_ppl.model.problem import Problem
 from ts_ppl.progress import progress
 from ts_ppl.seeds import Seed, entropy
-from ts_ppl.simulation.sampler import Sampler
+from ts_ppl.simulation.identity import require_model
+from ts_ppl.simulation.runner import Runner, Work
+from ts_ppl.simulation.sampler import Chunk, Sampler, length
 from ts_ppl.simulation.simulations import Simulations
+from ts_ppl.threads import single_blas
+
+# One size for any number of draws, so that they agree to the last bit; and small, so that few are wasted.
+_BATCH = 256
+
+
+def _sampler(problem: Problem, num: int, seed: Seed, given: Mapping[str, Any] | None) -> Sampler:
+    require_simulation(problem)
+    require_count("num", num)
+    fixed = {name: np.asarray(value) for name, value in (given or {}).items()}
+    for name, value in fixed.items():
+        site = problem.sites.get(name)
+        if site is None or site.kind != "latent" or value.shape not in (site.shape, (num, *site.shape)):
+            latents = {site.name: site.shape for site in problem.program.latents}
+            raise ModelError(f"Cannot fix {name!r} at a value of shape {value.shape}. Choose from {latents}.")
+    return Sampler(problem, (*problem.targets, *problem.data_sites), entropy(seed), given=fixed)
+
+
+def _pairs(problem: Problem, chunk: Chunk) -> Simulations:
+    return Simulations({n: chunk[n] for n in problem.targets}, {n: chunk[n] for n in problem.data_sites})
+
+
+def whole_draws(sampler: Sampler, batch: int, topics: tuple[str, ...] = ()) -> Work:
+    """The work of drawing ``batch`` at a time. ``topics`` names further records that the draws depend on."""
+    return Work(
+        partial(sampler.chunks, size=batch),
+        1 if sampler.slow else batch,
+        sum(sampler.problem.sites[name].size for name in sampler.names),
+        sampler.slow,
+        lambda cache: cache.stream(
+            ["draws", sampler.entropy, sorted(sampler.names)], sampler.given, ("model", "seed", *topics)
+        ),
+    )
 
 
 def chunks(
@@ -22,39 +60,46 @@ def chunks(
 
     ``given`` fixes latent sites, each at one value or at one per draw along a leading axis.
     """
-    require_simulation(problem)
-    require_count("num", num)
-    fixed = {name: np.asarray(value) for name, value in (given or {}).items()}
-    for name, value in fixed.items():
-        site = problem.sites.get(name)
-        if site is None or site.kind != "latent" or value.shape not in (site.shape, (num, *site.shape)):
-            latents = {site.name: site.shape for site in problem.program.latents}
-            raise ModelError(f"Cannot fix {name!r} at a value of shape {value.shape}. Choose from {latents}.")
-    sampler = Sampler(problem, (*problem.targets, *problem.data_sites), entropy(seed), given=fixed)
-    for chunk in sampler.chunks(0, num):
-        yield Simulations({n: chunk[n] for n in problem.targets}, {n: chunk[n] for n in problem.data_sites})
+    for chunk in _sampler(problem, num, seed, given).chunks(0, num):
+        yield _pairs(problem, chunk)
 
 
 def simulate(
-    problem: Problem, num: int, *, seed: Seed = 0, given: Mapping[str, Any] | None = None
+    problem: Problem,
+    num: int,
+    *,
+    seed: Seed = 0,
+    given: Mapping[str, Any] | None = None,
+    executor: Any = None,
+    cache: str | os.PathLike[str] | None = None,
+    chunk_size: int | None = None,
 ) -> Simulations:
     """Draw ``num`` sets of parameters from the prior, and a fresh data set for each.
 
-    ``given`` holds latent sites at chosen values. Returns ``Simulations``, whose ``params`` and ``data`` map
-    site names to arrays of shape ``(num, *site shape)``.
+    Args:
+        seed: An int or a JAX key. It alone decides each draw, whatever ``num`` and the last three are.
+        given: Holds latent sites at chosen values.
+        executor: A ``concurrent.futures.Executor`` or a Dask ``Client`` to simulate on.
+        cache: A folder that keeps finished chunks, from which a later call resumes.
+        chunk_size: Draws in each task and each file. None follows ``num``.
+
+    Returns ``Simulations``, whose ``params`` and ``data`` map site names to arrays ``(num, *site shape)``.
     """
-    require_simulation(problem)
-    require_count("num", num)
-    size = sum(problem.sites[name].size for name in (*problem.targets, *problem.data_sites))
-    require_memory(8 * num * size, f"{num:,} simulations", "Ask for fewer; ts.train never holds them all.")
-    arrays: dict[str, np.ndarray] = {}
-    with progress("Simulating", num, "draws") as bar:
+    sampler, runner = _sampler(problem, num, seed, given), Runner.of(executor, cache, chunk_size)
+    work = whole_draws(sampler, sampler.chunk_size(_BATCH))
+    require_memory(
+        8 * num * work.values, f"{num:,} simulations", "Ask for fewer; ts.train never holds them all."
+    )
+    if runner.cache:
+        require_model(runner.cache, problem, entropy(seed))
+    arrays: Chunk = {}
+    with progress("Simulating", num, "draws") as bar, single_blas(), closing(runner.run(work, 0, num)) as run:
         done = 0
-        for chunk in chunks(problem, num, seed=seed, given=given):
-            for name, values in (chunk.params | chunk.data).items():
+        for chunk in run:
+            for name, values in chunk.items():
                 if name not in arrays:
                     arrays[name] = np.empty((num, *values.shape[1:]), values.dtype)
-                arrays[name][done : done + len(chunk)] = values
-            done += len(chunk)
-            bar.update(len(chunk))
-    return Simulations({n: arrays[n] for n in problem.targets}, {n: arrays[n] for n in problem.data_sites})
+                arrays[name][done : done + len(values)] = values
+            done += length(chunk)
+            bar.update(length(chunk))
+    return _pairs(problem, arrays)

@@ -1,7 +1,7 @@
 """Numbered draws from a problem. Draw ``i`` depends on the seed and ``i`` alone, not on the chunking."""
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,15 +10,47 @@ import jax
 import numpy as np
 import numpyro.distributions as dist
 
+from ts_ppl.devices import resident
+from ts_ppl.distributions.black_box import BlackBox, callback_failures
 from ts_ppl.distributions.quantiles import quantile, quantile_cost
 from ts_ppl.model.execution import unwrap
 from ts_ppl.model.problem import Problem
 from ts_ppl.model.program import Program
 from ts_ppl.seeds import generator
+from ts_ppl.simulation.boxes import ancestors, black_boxes, tracing
+from ts_ppl.simulation.failures import blame
 
 _CHUNK_VALUES = 2**20
-_MAX_CHUNK = 4096
+_MAX_CHUNK, _MAX_SLOW_CHUNK = 4096, 16
 Chunk = dict[str, np.ndarray]
+
+
+def joined(chunks: Iterable[Chunk]) -> Chunk:
+    parts = list(chunks)
+    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+
+def length(chunk: Chunk) -> int:
+    return len(next(iter(chunk.values())))
+
+
+def cut(chunk: Chunk, rows: slice | np.ndarray) -> Chunk:
+    return {name: values[rows] for name, values in chunk.items()}
+
+
+def spans(start: int, stop: int, size: int) -> Iterator[tuple[int, int]]:
+    """The range, split at the multiples of ``size``."""
+    for first in range(start - start % size, stop if start < stop else 0, size):
+        yield max(first, start), min(first + size, stop)
+
+
+def padded(first: int, last: int, size: int) -> tuple[np.ndarray, slice]:
+    """The draw numbers for a span, repeated at both ends to fill its ``size`` places; and where it lies.
+
+    Vector code may round differently at each place in a batch, so every draw keeps its own.
+    """
+    base = first - first % size
+    return np.arange(base, base + size).clip(first, last - 1), slice(first - base, last - base)
 
 
 def numbered_keys(entropy: int, numbers: np.ndarray) -> np.ndarray:
@@ -54,22 +86,31 @@ def order_statistic_cost(problem: Problem, site: str) -> int | None:
     return cost[0]
 
 
-def _draw(program: Program, names: tuple[str, ...], inputs: Any, keys: Any, given: Any, uniforms: Any) -> Any:
-    def one(key: Any, given: dict[str, Any], uniforms: dict[str, Any]) -> dict[str, Any]:
+def _draw(
+    program: Program,
+    names: tuple[str, ...],
+    boxes: tuple[str, ...],
+    inputs: Any,
+    keys: Any,
+    given: Any,
+    uniforms: Any,
+) -> Any:
+    """The values of the sites in ``names``, and the parameters of those in ``boxes``."""
+
+    def one(key: Any, given: dict[str, Any], uniforms: dict[str, Any]) -> Any:
         drawn = {site.name for site in program.sites.values() if site.sampled} - given.keys()
         trace = program.trace(inputs, given, draw=drawn, key=key)
         values = {name: trace[name]["value"] for name in names}
         # The full sample of such a site is dead code, which JAX drops before compiling.
-        return values | {
-            name: quantile(unwrap(trace[name]["fn"])[0], u).ravel() for name, u in uniforms.items()
-        }
+        values |= {name: quantile(unwrap(trace[name]["fn"])[0], u).ravel() for name, u in uniforms.items()}
+        return values, {name: unwrap(trace[name]["fn"])[0].params for name in boxes}
 
     return jax.vmap(one)(keys, given, uniforms)
 
 
-_draw_optimised = jax.jit(_draw, static_argnums=(0, 1))
+_draw_optimised = jax.jit(_draw, static_argnums=(0, 1, 2))
 _draw_quickly_compiled = jax.jit(
-    _draw, static_argnums=(0, 1), compiler_options={"xla_backend_optimization_level": 1}
+    _draw, static_argnums=(0, 1, 2), compiler_options={"xla_backend_optimization_level": 1}
 )
 
 
@@ -93,6 +134,7 @@ class Sampler:
         proposal: Distributions that replace the priors of some sites.
         repeats: This many consecutive draws share the values of the sites in ``shared``.
         light: A draw is so cheap that optimising its code would take longer than running it.
+        on_device: These sites stay on an accelerator, if there is one.
     """
 
     problem: Problem
@@ -104,6 +146,12 @@ class Sampler:
     repeats: int = 1
     shared: tuple[str, ...] = ()
     light: bool = False
+    on_device: tuple[str, ...] = ()
+
+    @property
+    def slow(self) -> bool:
+        """Does a draw call a ``BlackBox``?"""
+        return bool(black_boxes(self.problem).keys() & ancestors(self.problem, self.names, self.given))
 
     @property
     def values_per_draw(self) -> int:
@@ -117,38 +165,92 @@ class Sampler:
 
     def chunk_size(self, count: int) -> int:
         """A power of two, so that few shapes are ever compiled."""
-        fitting = np.clip(_CHUNK_VALUES // self.values_per_draw, 1, _MAX_CHUNK)
+        fitting = np.clip(
+            _CHUNK_VALUES // self.values_per_draw, 1, _MAX_SLOW_CHUNK if self.slow else _MAX_CHUNK
+        )
         return min(2 ** int(np.log2(fitting)), 2 ** int(np.ceil(np.log2(max(count, 64)))))
 
     def chunks(self, start: int, stop: int, size: int | None = None) -> Iterator[Chunk]:
-        """Draws ``start`` to ``stop``. The next chunk is made while the caller works on this one."""
+        """Draws ``start`` to ``stop``. For one ``size`` they are the same to the last bit, in any range."""
         size = size or self.chunk_size(stop - start)
-        # The first call traces the model, which NumPyro's global handler stack allows on one thread only.
-        current = self._launch(start, stop, size)
+        todo = spans(start, stop, size)
+        if self.slow:
+            yield from (self._make(*span, size) for span in todo)
+            return
+        # The next chunk is made while the caller works on this one. The first traces the model, so it is
+        # made here, where the caller cannot be doing the same.
+        current = self._make(*next(todo), size)
         with ThreadPoolExecutor(1) as worker:
-            for first in range(start, stop, size):
-                following = (
-                    worker.submit(self._launch, first + size, stop, size) if first + size < stop else None
-                )
-                yield {name: np.asarray(current[name])[: stop - first] for name in self.names}
-                current = following.result() if following else current
+            for span in todo:
+                following = worker.submit(self._make, *span, size)
+                yield current
+                current = following.result()
+        yield current
 
-    def _launch(self, first: int, stop: int, size: int) -> dict[str, jax.Array]:
-        problem = self.problem
-        numbers = np.minimum(np.arange(first, first + size), stop - 1)
+    def _make(self, first: int, last: int, size: int) -> Chunk:
+        try:
+            numbers, rows = padded(first, last, size)
+            values = self._values(numbers, rows)
+            return {n: (resident if n in self.on_device else np.asarray)(values[n])[rows] for n in self.names}
+        except (jax.errors.JaxRuntimeError, ValueError) as wall:
+            # A BlackBox inside a scan, or inside another distribution, is called from compiled code.
+            for failure in reversed(callback_failures):
+                if f"{type(failure).__name__}: {failure}" in str(wall):
+                    raise failure from None
+            raise
+
+    def _values(self, numbers: np.ndarray, rows: slice) -> dict[str, Any]:
+        problem, size = self.problem, len(numbers)
         given: dict[str, Any] = {
             name: value[numbers] if value.ndim > len(shape) else np.broadcast_to(value, (size, *shape))
             for name, value in self.given.items()
             for shape in [problem.sites[name].shape]
         }
         uniforms = {name: self._uniforms(i, *self.ranks[name], numbers) for i, name in enumerate(self.ranks)}
-        with jax.enable_x64(True):
-            if self.proposal or self.repeats > 1:
-                keys = numbered_keys(self.entropy ^ 2**62, numbers // self.repeats)
+        if self.proposal or self.repeats > 1:
+            keys = numbered_keys(self.entropy ^ 2**62, numbers // self.repeats)
+            with tracing, jax.enable_x64(True):
                 given |= _draw_sites(problem.program, self.shared, problem.inputs, keys, dict(self.proposal))
-            keys = numbered_keys(self.entropy, numbers)
-            draw = _draw_quickly_compiled if self.light else _draw_optimised
-            return draw(problem.program, self.names, problem.inputs, keys, given, uniforms)
+        keys, needed = numbered_keys(self.entropy, numbers), ancestors(problem, self.names, given)
+        boxes = {
+            name: own[0]
+            for name, own in black_boxes(problem).items()
+            if name not in given
+            and type(own[0]) is problem.sites[name].family
+            and not problem.sites[name].scanned
+        }
+        given |= {name: np.zeros((size, *box.shape()), box.dtype) for name, box in boxes.items()}
+        called = tuple(name for name in boxes if name in needed)
+        names = tuple(dict.fromkeys([*self.names, *(n for box in called for n in self._causes(box))]))
+
+        def run() -> tuple[dict[str, Any], dict[str, Any]]:
+            draw = _draw_quickly_compiled if self.light or called else _draw_optimised
+            with tracing, jax.enable_x64(True):
+                return draw(problem.program, names, called, problem.inputs, keys, given, uniforms)
+
+        # Compiled code gives a box's parameters, Python calls it, and the same code runs again if it must.
+        values, params = run()
+        for name in called:
+            values[name] = given[name] = self._call(name, boxes[name], params[name], values, keys, rows)
+            if any(name in problem.sites[other].parents for other in needed):
+                values, params = run()
+        return values
+
+    def _causes(self, site: str) -> list[str]:
+        """The latent sites that a box's parameters come from."""
+        found = ancestors(self.problem, (site,)) - {site}
+        return [latent.name for latent in self.problem.program.of_kind("latent") if latent.name in found]
+
+    def _call(self, site: str, box: BlackBox, params: Any, values: Any, keys: np.ndarray, rows: slice) -> Any:
+        params, stream = [np.asarray(p) for p in params], list(self.problem.sites).index(site)
+        drawn: np.ndarray = np.zeros((len(keys), *box.shape()), box.dtype)
+        for i in range(rows.start, rows.stop):
+            try:
+                drawn[i] = box.draw([*keys[i].tolist(), stream], [p[i, ...] for p in params])
+            except Exception as failure:
+                blame(failure, site, {n: np.asarray(values[n])[i, ...] for n in self._causes(site)})
+                raise
+        return drawn[np.arange(len(keys)).clip(rows.start, rows.stop - 1)]
 
     def _uniforms(self, stream: int, size: int, ranks: np.ndarray, numbers: np.ndarray) -> np.ndarray:
         block = 256

@@ -18,7 +18,9 @@ def _arrays(role: str, given: Any) -> dict[str, np.ndarray]:
         )
     arrays = {}
     for name, values in given.items():
-        array = as_numbers(values)
+        # A file may be larger than memory, so its rows are converted only as they are read.
+        mapped = isinstance(values, np.memmap) and values.dtype.kind in "biuf"
+        array = values if mapped else as_numbers(values)
         if array is None or not array.ndim or not array.size:
             raise DataError(
                 f"{role}[{name!r}] is not a regular, non-empty array of numbers with one row per simulation. "

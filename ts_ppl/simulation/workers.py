@@ -1,0 +1,107 @@
+"""What an executor's worker runs, and how the work reaches it."""
+
+import dataclasses
+import functools
+import io
+import multiprocessing
+import os
+import pickle
+import subprocess
+import sys
+import threading
+import uuid
+from collections.abc import Callable, Iterator
+from multiprocessing.connection import Connection
+from typing import Any
+
+import cloudpickle
+
+from ts_ppl.errors import ModelError
+from ts_ppl.model.problem import Problem
+from ts_ppl.simulation.boxes import tracing
+from ts_ppl.simulation.failures import Failure
+from ts_ppl.simulation.sampler import Chunk, joined
+from ts_ppl.threads import single_blas
+
+Make = Callable[[int, int], Iterator[Chunk]]
+_IMPORTED_IN = os.getpid()
+
+
+class _Pickler(cloudpickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is Problem:  # without the traces that it has remembered
+            return Problem, tuple(getattr(value, field.name) for field in dataclasses.fields(value))
+        return super().reducer_override(value)
+
+
+class Parcel:
+    """``make(first, last)``, pickled once if an executor sends it away, and never for threads."""
+
+    def __init__(self, make: Make | None, token: str | None = None, content: bytes = b""):
+        # Dask takes equal arguments for one task, even if that was cancelled or has failed.
+        self.make, self.token, self.content = make, token or uuid.uuid4().hex, content
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if not self.content:
+            buffer = io.BytesIO()
+            try:
+                _Pickler(buffer).dump(self.make)
+            except (pickle.PicklingError, TypeError, RuntimeError) as failure:
+                raise ModelError(
+                    f"The model or the summary cannot be sent to the workers ({failure}). Open files, locks "
+                    "and connections inside the simulator, or use a ThreadPoolExecutor."
+                ) from failure
+            self.content = buffer.getvalue()
+        return Parcel, (None, self.token, self.content)
+
+    def __dask_tokenize__(self) -> str:
+        return self.token
+
+
+@functools.lru_cache(maxsize=4)
+def _opened(content: bytes) -> Make:
+    """Kept, so that a worker traces and compiles a model once."""
+    return pickle.loads(content)
+
+
+def draw_chunk(parcel: Parcel, first: int, last: int) -> Chunk | Failure:
+    if parcel.make is not None:
+        return joined(parcel.make(first, last))
+    if os.getpid() != _IMPORTED_IN or isinstance(multiprocessing.current_process(), _FORKED):
+        with _deputy_lock:
+            _deputy().send((parcel, first, last))
+            return _deputy().recv()
+    try:
+        with tracing:
+            make = _opened(parcel.content)
+        with single_blas():
+            return joined(make(first, last))
+    except Exception as failure:
+        return Failure.of(failure)
+
+
+_FORKED = getattr(multiprocessing.context, "ForkProcess", ())  # Windows has none
+_deputy_lock = threading.Lock()
+
+
+@functools.cache
+def _deputy() -> Any:
+    """A fresh interpreter that works for this one, as JAX's threads do not survive a fork.
+
+    ``multiprocessing`` would run the user's script again in it. It ends when this process does.
+    """
+    ours, theirs = multiprocessing.Pipe()
+    script = f"import sys; sys.path[:] = sys.argv[2:]; import {__name__} as w; w.serve(int(sys.argv[1]))"
+    command = [sys.executable, "-c", script, str(theirs.fileno()), *map(str, sys.path)]
+    with theirs:
+        ours.process = subprocess.Popen(command, pass_fds=[theirs.fileno()])  # type: ignore[attr-defined]
+    return ours
+
+
+def serve(descriptor: int) -> None:
+    with Connection(descriptor) as connection:
+        try:
+            while True:
+                connection.send(draw_chunk(*connection.recv()))
+        except (EOFError, ConnectionError, KeyboardInterrupt):
+            return
