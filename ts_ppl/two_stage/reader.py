@@ -1,6 +1,5 @@
 """Turns whatever the user holds into checked data for an estimator."""
 
-import contextlib
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -15,25 +14,13 @@ from ts_ppl.errors import DataError
 from ts_ppl.model.batch import Batch, aligned, split
 from ts_ppl.model.data_arguments import plain_argument
 from ts_ppl.model.problem import Problem
-from ts_ppl.model.resizing import resized
 from ts_ppl.two_stage.data_sets import DataSets
+from ts_ppl.two_stage.design import Design
 from ts_ppl.two_stage.layout import data_masks
 
 
 class SizeError(DataError):
     """A data set does not have the shape that the estimator was trained for."""
-
-
-def design_digest(problem: Problem, targets: Sequence[str]) -> str:
-    """Equal for two problems if one estimator of ``targets`` serves both."""
-    derived = [(name, "law") for name in targets if name in problem.sites and not problem.sites[name].sampled]
-    inputs, laws = problem.inputs, problem.laws
-    for path in (path for path, array in problem.inputs.items() if array.dtype.kind == "i"):
-        # Whole numbers are the same design whether they are held as ints or floats; indices must stay ints.
-        with contextlib.suppress(Exception):
-            widened = inputs | {path: inputs[path].astype(float)}
-            laws, inputs = problem.program.laws(widened), widened
-    return laws.digest(*problem.program.law_labels, *derived)
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,7 +30,7 @@ class Reader:
     Attributes:
         arguments: For each site, the argument that it observes unchanged; "" if none can be mistaken for it;
             None if it observes something computed, so that bare values would be misread.
-        digest: Of the model and design it was trained for; None if it was trained on recorded pairs.
+        design: The model that it was trained for; None if it was trained on recorded pairs.
         sizes: The least and the greatest number of rows, if that may differ from the one in ``shapes``.
     """
 
@@ -51,8 +38,7 @@ class Reader:
     domains: dict[str, Domain]
     arguments: dict[str, str | None]
     masks: dict[str, np.ndarray] = field(default_factory=dict)
-    targets: tuple[str, ...] = ()
-    digest: str | None = None
+    design: Design | None = None
     has_design: bool = False
     sizes: tuple[int, int] | None = None
 
@@ -64,8 +50,7 @@ class Reader:
             {name: problem.domain(name) for name in sites},
             {name: plain_argument(problem, name) if len(sites) <= 4 else None for name in sites},
             data_masks(problem),
-            tuple(targets),
-            design_digest(problem, targets),
+            Design.of(problem, targets),
             any(constant.size > 1 for name in sites for constant in problem.laws.constants((name, "law"))),
         )
 
@@ -79,7 +64,11 @@ class Reader:
         domains = {
             s: replace(d, low=one_row(d.low, s), high=one_row(d.high, s)) for s, d in self.domains.items()
         }
-        return replace(self, domains=domains, sizes=sizes)
+        return replace(self, domains=domains, design=self.design and self.design.at_any_size(), sizes=sizes)
+
+    @property
+    def digest(self) -> str | None:
+        return self.design and "known"
 
     def one(self, data: Any) -> dict[str, np.ndarray]:
         """One data set by site, with its shapes checked, but not yet its values."""
@@ -185,12 +174,12 @@ class Reader:
                     f"The problem has no observed data at site {site!r}. Bind the model to data first."
                 )
             self.require_shape(site, problem.sites[site].shape)
-        if self.digest is None:
+        if self.design is None:
             return
-        if not self.has_model_of(problem):
+        if difference := self.design.difference(problem):
             raise DataError(
-                f"The estimator for site {next(iter(self.shapes))!r} was trained for another design: the "
-                "model, its priors or its covariates differ. Train on this problem, or use ts.posterior."
+                f"The estimator for site {next(iter(self.shapes))!r} was trained for another design: "
+                f"{difference}. Train on this problem, or use ts.posterior."
             )
         for site in self.shapes:
             self.require_mask(
@@ -199,10 +188,7 @@ class Reader:
 
     def has_model_of(self, problem: Problem) -> bool:
         """Was the estimator trained on this problem's model and design, or else on recorded pairs?"""
-        if self.digest in (None, design_digest(problem, self.targets)):
-            return True
-        alike = self.sizes and resized(problem, next(iter(self.shapes.values()))[0])
-        return bool(alike and design_digest(alike, self.targets) == self.digest)
+        return self.design is None or self.design.difference(problem) is None
 
     def require_mask(self, site: str, mask: np.ndarray) -> None:
         if (mask != self.masks.get(site, True)).any():

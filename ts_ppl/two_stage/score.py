@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
 
@@ -33,7 +34,7 @@ def _scores(program: Program, inputs: Any, anchors: Any, data: Any) -> Any:
 
 def _anchors(problem: Problem, seed: int, anchors: Any) -> np.ndarray:
     """Anchor points in unconstrained space: the given ones, or the centres of clusters of prior draws."""
-    names = tuple(site.name for site in problem.program.latents)
+    names = tuple(problem.program.free_slices)
     if isinstance(anchors, Integral):
         points = next(Sampler(problem, names, entropy(seed, 3)).chunks(0, 1024, 1024))
     else:
@@ -66,25 +67,31 @@ def score_function(problem: Problem | None, seed: int, anchors: Any) -> Callable
         )
     require_likelihood(problem, gradient=True, observed=False)
     for site in local_sites(problem.program):
-        if site.kind == "latent" and site.size > 32 and site in problem.program.latents:
+        if site.size > 32 and site.name in problem.program.free_slices:
             raise ModelError(
                 f"Score needs the marginal likelihood, but site {site.name!r} is a local latent. "
                 "Pick another summary."
             )
-    points = _anchors(problem, seed, anchors)
-    size = sum(problem.sites[name].size for name in problem.data_sites)
-    step = 2 ** int(np.log2(np.clip(2**20 // (size * len(points)), 1, 256)))
+    return Scores(problem, _anchors(problem, seed, anchors))
 
-    def score(data: Data) -> np.ndarray:
+
+@dataclass(frozen=True, eq=False)
+class Scores:
+    """The log-likelihood and its gradient at ``anchors``, which are points in unconstrained space."""
+
+    problem: Problem
+    anchors: np.ndarray
+
+    def __call__(self, data: Data) -> np.ndarray:
+        problem, parts = self.problem, []
+        size = sum(problem.sites[name].size for name in problem.data_sites)
+        step = 2 ** int(np.log2(np.clip(2**20 // (size * len(self.anchors)), 1, 256)))
         count = len(data[problem.data_sites[0]])
-        parts = []
         with jax.enable_x64(True):
             for start in range(0, count, step):
                 rows = np.minimum(np.arange(start, start + step), count - 1)
                 own = {name: data[name][rows] for name in problem.data_sites}
-                parts.append(_scores(problem.program, problem.inputs, points, own))
+                parts.append(_scores(problem.program, problem.inputs, self.anchors, own))
         values = np.concatenate(parts)[:count]
         # Data that are impossible at an anchor have no score there; other anchors speak for them.
         return np.where(np.isfinite(values), values, 0.0).reshape(count, -1)
-
-    return score

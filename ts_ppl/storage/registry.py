@@ -1,0 +1,103 @@
+"""The classes that a file may hold, and how older files are brought up to date.
+
+A tag never changes, whatever becomes of its class's name or module. A class's fields are stored by name, so
+a change to them, or to what they mean, needs a new format: append a migration.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ts_ppl import losses, summaries
+from ts_ppl.domain import Domain
+from ts_ppl.model.signature import Signature
+from ts_ppl.regressors import (
+    algebra,
+    base,
+    correction,
+    feature_maps,
+    frame,
+    links,
+    minimax_steps,
+    neural,
+    pilot,
+)
+from ts_ppl.storage.records import FeatureRecord, LossRecord, ScoreRecord, SummaryRecord
+from ts_ppl.summaries import bands, censored, dynamics, excess_zeros, mixture
+from ts_ppl.summaries.base import Applied
+from ts_ppl.summaries.block import Block
+from ts_ppl.two_stage.calibration import Calibration
+from ts_ppl.two_stage.design import Design
+from ts_ppl.two_stage.estimator import Estimator
+from ts_ppl.two_stage.first_stage import FirstStage
+from ts_ppl.two_stage.probes import Probes
+from ts_ppl.two_stage.reader import Reader
+from ts_ppl.two_stage.support import Support
+from ts_ppl.two_stage.typicality import Typicality
+
+# Entry i turns the tree and the tensors of format i + 1 into those of format i + 2, in place.
+MIGRATIONS: list[Callable[[dict[str, Any], dict[str, np.ndarray]], None]] = []
+
+CLASSES: dict[str, type] = {
+    "estimator": Estimator,
+    "reader": Reader,
+    "design": Design,
+    "signature": Signature,
+    "domain": Domain,
+    "support": Support,
+    "calibration": Calibration,
+    "typicality": Typicality,
+    "probes": Probes,
+    "inputs": base.Inputs,
+    "first_stage": FirstStage,
+    "applied": Applied,
+    "block": Block,
+    "summary.autoregressive": summaries.Autoregressive,
+    "summary.bands": bands.Bands,
+    "summary.censored_quantiles": censored.CensoredQuantiles,
+    "summary.cross_lags": dynamics.CrossLags,
+    "summary.dynamics": dynamics.Dynamics,
+    "summary.ends": dynamics.Ends,
+    "summary.excess_zeros": excess_zeros.ExcessZeros,
+    "summary.frequencies": summaries.Frequencies,
+    "summary.identity": summaries.Identity,
+    "summary.lagged_regression": dynamics.LaggedRegression,
+    "summary.learned": summaries.Learned,
+    "summary.least_squares": summaries.LeastSquares,
+    "summary.mixture_quantiles": mixture.MixtureQuantiles,
+    "summary.moments": summaries.Moments,
+    "summary.moving_average": summaries.MovingAverage,
+    "summary.pooled_lags": dynamics.PooledLags,
+    "summary.quantiles": summaries.Quantiles,
+    "summary.spectrum": summaries.Spectrum,
+    "summary.volatility": summaries.Volatility,
+    "rule": base.Rule,
+    "step.pilot": pilot.Pilot,
+    "step.correction": correction.Correction,
+    "step.network": neural.Neural,
+    "step.minimax_refit": minimax_steps.Refit,
+    "step.minimax_shift": minimax_steps.Shift,
+    "chart": frame.Chart,
+    "components": feature_maps.Components,
+    "encoder": neural.Encoder,
+    "error_scale": pilot.ErrorScale,
+    "frame": frame.Frame,
+    "link": links.Link,
+    "scaler": algebra.Scaler,
+    "features.encoded": feature_maps.Encoded,
+    "features.polynomial": feature_maps.Polynomial,
+    "features.quantile_monomials": feature_maps.QuantileMonomials,
+    "features.quantile_ratios": feature_maps.QuantileRatios,
+    "features.radial": feature_maps.Radial,
+    "features.squashed": pilot.Squashed,
+    "loss.absolute": losses.Absolute,
+    "loss.huber": losses.Huber,
+    "loss.quantile": losses.Quantile,
+    "loss.squared": losses.Squared,
+    "user.features": FeatureRecord,
+    "user.loss": LossRecord,
+    "user.score": ScoreRecord,
+    "user.summary": SummaryRecord,
+}
+TAGS = {kind: tag for tag, kind in CLASSES.items()}
