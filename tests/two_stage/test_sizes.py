@@ -8,11 +8,12 @@ import pytest
 from scipy import stats
 
 import ts_ppl as ts
+from ts_ppl.simulation.chunking import joined
 from ts_ppl.summaries import Quantiles
 from ts_ppl.summaries.block import SIZE
 from ts_ppl.two_stage.first_stage import FirstStage
 from ts_ppl.two_stage.sizes import SizedSource
-from ts_ppl.two_stage.sources import ModelSource, joined
+from ts_ppl.two_stage.sources import ModelSource
 
 LINEAR = ts.regressors.Linear()
 

@@ -54,23 +54,35 @@ def with_intercept(*matrices: np.ndarray) -> np.ndarray:
     return np.concatenate([np.ones((len(matrices[0]), 1), matrices[0].dtype), *matrices], axis=1)
 
 
+class Gram:
+    """Ridge regression from the products of a design's columns."""
+
+    def __init__(self, gram: np.ndarray):
+        # Equilibrating makes the ridge term relative, and the solve indifferent to the columns' units.
+        self._norms = np.sqrt(np.diag(gram))[:, None] + 1e-150
+        eigenvalues, self._vectors = np.linalg.eigh(gram / self._norms / self._norms.T)
+        self._eigenvalues = np.maximum(eigenvalues, 0)[:, None]
+
+    def path(self, moments: np.ndarray, ridges: list[float]) -> list[np.ndarray]:
+        rotated = self._vectors.T @ (moments / self._norms)
+        return [self._vectors @ (rotated / (self._eigenvalues + ridge)) / self._norms for ridge in ridges]
+
+    def freedom(self, ridge: float) -> float:
+        """The effective number of coefficients."""
+        return float((self._eigenvalues / (self._eigenvalues + ridge)).sum())
+
+
 class LeastSquares:
     """Weighted ridge regression on one design, factorised once for any number of right-hand sides."""
 
     def __init__(self, design: np.ndarray, weights: np.ndarray, ridge: float = 1e-7):
         self._root = np.sqrt(weights).astype(design.dtype)[:, None]
-        self._design = design * self._root
-        gram = (self._design.T @ self._design).astype(float)
-        # Equilibrating makes the ridge term relative, and the solve indifferent to the columns' units.
-        self._norms = np.sqrt(np.diag(gram))[:, None] + 1e-150
-        eigenvalues, self._vectors = np.linalg.eigh(gram / self._norms / self._norms.T)
-        self._eigenvalues, self._ridge = np.maximum(eigenvalues, 0)[:, None], ridge
+        self._design, self._ridge = design * self._root, ridge
+        self._gram = Gram((self._design.T @ self._design).astype(float))
 
     def path(self, targets: np.ndarray, ridges: list[float]) -> list[np.ndarray]:
         """The coefficients ``(features, targets)`` for each ridge term."""
-        moments = self._design.T @ (targets * self._root).astype(self._design.dtype)
-        rotated = self._vectors.T @ (moments / self._norms)
-        return [self._vectors @ (rotated / (self._eigenvalues + ridge)) / self._norms for ridge in ridges]
+        return self._gram.path(self._design.T @ (targets * self._root).astype(self._design.dtype), ridges)
 
     def solve(self, targets: np.ndarray) -> np.ndarray:
         return self.path(targets, [self._ridge])[0]

@@ -1,11 +1,12 @@
 """The default second stage: linear where that is enough, and a network where it is not."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
 from ts_ppl.regressors.base import Rule, Task
-from ts_ppl.regressors.correction import corrected
+from ts_ppl.regressors.correction import completed, corrected
 from ts_ppl.regressors.network import Network
 from ts_ppl.regressors.neural import with_decision
 from ts_ppl.regressors.pilot import fit_pilot
@@ -53,10 +54,13 @@ def fit_automatically(task: Task, larger: Callable[[], Task], local: bool = Fals
     if local or _is_precise(pilot, task):
         # A trial on a few of the examples is enough to show that there is nothing to correct.
         if _looks_gaussian(pilot, task) and corrected(pilot, task.limited(8192), rounds=1)[1] < _NO_GAIN:
-            return with_decision(pilot, task, [32])
+            return with_decision(completed(pilot, task), task, [32])
         linear, gain = corrected(pilot, task, rounds=5)
         if gain < _NEGLIGIBLE_GAIN and _looks_gaussian(linear, task):
-            return with_decision(linear, task, [32])
-    task = larger()
-    network = Network().after(pilot, task)
-    return with_decision(linear, task, [32]) if _is_clearly_better(linear, network, task) else network
+            return with_decision(completed(linear, task), task, [32])
+    full = larger()
+    network = Network().after(pilot, full)
+    if not _is_clearly_better(linear, network, full):
+        return network
+    rest = full.training.take(slice(len(task.training), None))
+    return with_decision(completed(linear, replace(task, rest=rest.blocks)), full, [32])

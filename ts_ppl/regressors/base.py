@@ -6,7 +6,9 @@ mean, and precise data sets count for as much as vague ones.
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -67,6 +69,9 @@ class Examples:
     def take(self, rows: slice | np.ndarray) -> "Examples":
         return Examples(self.inputs.take(rows), self.targets[rows], self.weights[rows])
 
+    def blocks(self) -> Iterator["Examples"]:
+        return map(self.take, pieces(len(self)))
+
     def errors(self, guess: Guess) -> np.ndarray:
         """The standardised errors of a guess for these examples."""
         return np.clip((self.targets - guess.centre) / guess.scale, -ERROR_LIMIT, ERROR_LIMIT)
@@ -83,6 +88,7 @@ class Task:
         held_out: Examples that are never fitted to, only used to choose and to stop.
         low, high: Bounds on each parameter, infinite where there is none.
         repeats: This many consecutive examples share their parameters.
+        rest: Gives, once, the examples that are not held in memory. Only linear rules read them.
     """
 
     training: Examples
@@ -93,11 +99,18 @@ class Task:
     loss: Loss
     seed: int
     repeats: int = 1
+    rest: Callable[[], Iterator[Examples]] | None = None
 
     def limited(self, count: int) -> "Task":
         """The same task with at most ``count`` examples of each kind, spread evenly."""
         parts = (e.take(slice(None, None, -(-len(e) // count))) for e in (self.training, self.held_out))
         return replace(self, training=next(parts), held_out=next(parts))
+
+    def every_block(self) -> Iterator[Examples] | None:
+        """All the examples but the held-out ones, a block at a time; None if ``training`` is all of them."""
+        rest = self.rest() if self.rest else iter(())
+        following = next(rest, None)
+        return following and chain([following], rest, self.training.blocks())
 
 
 class Step(ABC):

@@ -1,10 +1,11 @@
 """A linear step whose coefficients vary smoothly with the estimate so far."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from ts_ppl.regressors.algebra import LeastSquares, fit_log_scale, highest_degree, polynomials
+from ts_ppl.regressors.algebra import Gram, LeastSquares, fit_log_scale, highest_degree, polynomials
 from ts_ppl.regressors.base import ERROR_LIMIT, Guess, Inputs, Rule, Step, Task
 from ts_ppl.regressors.frame import Frame, Local
 from ts_ppl.regressors.links import Link
@@ -50,23 +51,65 @@ class Correction(Step):
         )
 
 
+def _blank(task: Task, link: Link, guess: Guess) -> tuple[Frame, Local, int]:
+    """The frame, the training examples' place in it, and the highest degree that they can bear."""
+    frame = Frame.fit(task.training.inputs.core, guess, link)
+    local = frame(task.training.inputs.core, guess)
+    factors = min(_MOST_FEATURES, len(task.training) // 30) // max(local.whitened.shape[1], 1)
+    dimensions = local.position.shape[1]
+    return frame, local, highest_degree(dimensions, factors, most=4) if factors > dimensions else 0
+
+
+def _log_scale(local: Local, weights: np.ndarray, residuals: np.ndarray) -> np.ndarray:
+    design = _scale_features(local)
+    solver = LeastSquares(design, weights, 1e-3 + 20 / len(weights))
+    return fit_log_scale(design, solver, residuals).astype(np.float32)
+
+
+def _least_risky(path: np.ndarray, risks: np.ndarray) -> np.ndarray:
+    return np.take_along_axis(path, risks.argmin(0)[None, None], axis=0)[0].astype(np.float32)
+
+
 def fit_correction(task: Task, link: Link, guess: Guess, held_guess: Guess) -> tuple[Correction, np.ndarray]:
     """The step, and the share of each parameter's held-out risk that it removes."""
     training, held_out = task.training, task.held_out
-    frame = Frame.fit(training.inputs.core, guess, link)
-    local, held_local = frame(training.inputs.core, guess), frame(held_out.inputs.core, held_guess)
-    factors = min(_MOST_FEATURES, len(training) // 30) // max(local.whitened.shape[1], 1)
-    dimensions = local.position.shape[1]
-    degree = highest_degree(dimensions, factors, most=4) if factors > dimensions else 0
+    frame, local, degree = _blank(task, link, guess)
+    held_local = frame(held_out.inputs.core, held_guess)
     design, held_design = varying_features(local, degree), varying_features(held_local, degree)
     errors, held_errors = training.errors(guess), held_out.errors(held_guess)
     path = np.stack(LeastSquares(design, training.weights).path(errors, _RIDGES)).astype(np.float32)
     risks = np.stack([held_out.mean((held_errors - held_design @ shift) ** 2) for shift in path])
-    shift = np.take_along_axis(path, risks.argmin(0)[None, None], axis=0)[0]
-    scale_design = _scale_features(local)
-    solver = LeastSquares(scale_design, training.weights, 1e-3 + 20 / len(training))
-    log_scale = fit_log_scale(scale_design, solver, errors - design @ shift).astype(np.float32)
+    shift = _least_risky(path, risks)
+    log_scale = _log_scale(local, training.weights, errors - design @ shift)
     return Correction(frame, degree, shift, log_scale), 1 - risks.min(0) / (risks[-1] + 1e-300)
+
+
+def completed(rule: Rule, task: Task) -> Rule:
+    """``rule``, and a correction that is fitted to all the examples, if some are not held in memory."""
+    if (blocks := task.every_block()) is None:
+        return rule
+    sample = task.limited(50_000)
+    training, guess = sample.training, rule.predict(sample.training.inputs)
+    frame, local, degree = _blank(sample, rule.link, guess)
+    products: Any = 0.0
+    totals = np.zeros(2)
+    for block in blocks:
+        own = rule.predict(block.inputs)
+        design = varying_features(frame(block.inputs.core, own), degree)
+        both = np.concatenate([design, block.errors(own)], axis=1, dtype=np.float32)
+        both *= np.sqrt(block.weights, dtype=np.float32)[:, None]
+        products = products + (both.T @ both).astype(float)
+        totals += block.weights.sum(), block.weights @ block.weights
+    count = len(task.low)
+    gram, moments = products[:-count, :-count], products[:-count, -count:]
+    solver = Gram(gram)
+    path = np.stack(solver.path(moments, _RIDGES))
+    # Mallows's Cp, as the held-out examples are too few to see what so many others can still gain.
+    squares = np.diag(products)[-count:] + (path * (gram @ path - 2 * moments)).sum(1)
+    price = 2 * task.repeats * totals[1] / totals[0] ** 2
+    shift = _least_risky(path, squares * (1 + price * np.array([[solver.freedom(r)] for r in _RIDGES])))
+    residuals = training.errors(guess) - varying_features(local, degree) @ shift
+    return rule.then(Correction(frame, degree, shift, _log_scale(local, training.weights, residuals)))
 
 
 def corrected(rule: Rule, task: Task, rounds: int = 4) -> tuple[Rule, float]:

@@ -8,15 +8,19 @@ import numpy as np
 
 from ts_ppl.errors import ModelError
 from ts_ppl.labels import unflatten
+from ts_ppl.losses import Squared
 from ts_ppl.regressors.base import Regressor, Rule, Task
-from ts_ppl.regressors.correction import corrected
+from ts_ppl.regressors.correction import completed, corrected
 from ts_ppl.regressors.feature_maps import Custom, Encoded, FeatureMap
 from ts_ppl.regressors.links import Link
 from ts_ppl.regressors.neural import with_decision
 from ts_ppl.regressors.pilot import Pilot, fit_pilot
+from ts_ppl.regressors.textbook import Textbook
 from ts_ppl.seeds import generator
 
 Features = FeatureMap | Callable[[np.ndarray], np.ndarray] | None
+# The key of ``Rule.details`` for the same rule with the held-out examples fitted too.
+ALL_ROWS = "all rows"
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,7 +82,12 @@ class Linear(Regressor):
 
     def fit(self, task: Task) -> Rule:
         pilot = self.pilot(task)
-        rule = Rule((pilot,))
-        if self.weighted or not pilot.link.is_identity:
-            rule = corrected(rule, task)[0]
-        return with_decision(rule, task, [])
+        if self.weighted:
+            return with_decision(completed(corrected(Rule((pilot,)), task)[0], task), task, [])
+        plain = pilot.link.is_identity
+        if task.rest is not None:
+            textbook = Textbook(pilot, self.ridge)
+            pilot = textbook.add(task.every_block() or task.training.blocks())
+            if plain and task.loss == Squared():
+                return Rule((pilot,), {ALL_ROWS: Rule((textbook.add(task.held_out.blocks()),))})
+        return with_decision(Rule((pilot,)) if plain else corrected(Rule((pilot,)), task)[0], task, [])

@@ -93,6 +93,12 @@ def _modesty(design: np.ndarray) -> np.ndarray:
     return 1 / (1 + np.square(np.clip(design / ordinary, -1e150, 1e150)).mean(1))
 
 
+def solve_ridge(design: np.ndarray, ridge_rows: np.ndarray, targets: np.ndarray) -> np.ndarray:
+    # Not by the normal equations, whose rounding would swamp a tiny ridge term on collinear features.
+    padded = np.pad(targets, ((0, len(ridge_rows)), (0, 0)))
+    return np.linalg.lstsq(np.vstack([design, ridge_rows]), padded, rcond=1e-13)[0]
+
+
 class _Fitter:
     """Reweighted least squares for one set of examples and feature maps."""
 
@@ -118,12 +124,6 @@ class _Fitter:
         ridge = np.clip(np.nan_to_num(noise / signal).min() / len(design), 1e-13, 1 / len(design))
         return LeastSquares(design, weights, self.ridge or (ridge if self.weighted else 1e-13)).solve(errors)
 
-    def _textbook(self, design: np.ndarray, ridge_rows: np.ndarray, targets: np.ndarray) -> np.ndarray:
-        # Not by the normal equations, whose rounding would swamp a tiny ridge term on collinear features.
-        root = np.sqrt(self.examples.weights)[:, None]
-        padded = np.pad(targets * root, ((0, len(ridge_rows)), (0, 0)))
-        return np.linalg.lstsq(np.vstack([design * root, ridge_rows]), padded, rcond=1e-13)[0]
-
     def fit(self, targets: np.ndarray, tolerance: float) -> tuple[list[np.ndarray], ErrorScale, np.ndarray]:
         """The coefficients of each group, the scale of the errors, and the errors' log-likelihood.
 
@@ -138,7 +138,10 @@ class _Fitter:
                 self.designs, self.scalers, self.groups.values(), coefficients, strict=True
             ):
                 if not self.weighted and self.ridge is not None:
-                    own += self._textbook(design, scaler.ridge_rows(self.ridge), errors[:, columns])
+                    root = np.sqrt(self.examples.weights)[:, None]
+                    own += solve_ridge(
+                        design * root, scaler.ridge_rows(self.ridge), errors[:, columns] * root
+                    )
                 elif weights is None:
                     start = _modesty(design) if self.weighted else np.ones(len(design))
                     own += self._step(design, start, errors[:, columns], targets[:, columns])

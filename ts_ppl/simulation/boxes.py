@@ -1,6 +1,7 @@
 """The sites of a problem that are drawn by the user's own code."""
 
 import threading
+from collections.abc import Container
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -34,9 +35,12 @@ def black_boxes(problem: Problem) -> dict[str, list[BlackBox]]:
         return _found[problem]
 
 
-def ancestors(problem: Problem, names: tuple[str, ...], known: Any = ()) -> set[str]:
+def ancestors(problem: Problem, names: tuple[str, ...], known: Container[str] = ()) -> set[str]:
     """``names`` and all the sites that they are drawn from, short of the ``known`` ones."""
-    found = set(names) - set(known)
-    while new := set().union(*(problem.sites[name].parents for name in found)) - found - set(known):
-        found |= new
+    found: set[str] = set()
+    waiting = list(names)
+    while waiting:
+        if (name := waiting.pop()) not in found and name not in known:
+            found.add(name)
+            waiting += problem.sites[name].parents
     return found

@@ -12,8 +12,8 @@ import safetensors
 import safetensors.numpy
 
 from ts_ppl.errors import DataError
+from ts_ppl.simulation.chunking import Chunk, cut
 from ts_ppl.simulation.files import checksum, write_atomically
-from ts_ppl.simulation.sampler import Chunk, cut
 
 FORMAT = 1
 _KEY = "ts_ppl_cache"

@@ -14,9 +14,10 @@ from ts_ppl.model.obstacles import require_simulation
 from ts_ppl.model.problem import Problem
 from ts_ppl.progress import progress
 from ts_ppl.seeds import Seed, entropy
+from ts_ppl.simulation.chunking import Chunk, length
 from ts_ppl.simulation.identity import require_model
 from ts_ppl.simulation.runner import Runner, Work
-from ts_ppl.simulation.sampler import Chunk, Sampler, length
+from ts_ppl.simulation.sampler import Sampler
 from ts_ppl.simulation.simulations import Simulations
 from ts_ppl.threads import single_blas
 

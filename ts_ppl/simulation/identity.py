@@ -9,6 +9,7 @@ import numpy as np
 from ts_ppl.distributions.code_digest import code_digest
 from ts_ppl.model.problem import Problem
 from ts_ppl.model.signature import Signature
+from ts_ppl.model.signature import _parts as law_parts
 from ts_ppl.simulation.boxes import black_boxes
 from ts_ppl.simulation.cache import Cache, Record
 from ts_ppl.simulation.files import checksum
@@ -23,6 +24,12 @@ def require_facts(cache: Cache, topic: str, facts: Mapping[str, Any]) -> None:
         return name and f"{name} is {facts[name]}, not {record.facts.get(name)}"
 
     cache.require(topic, lambda: Record(facts, {}), differs)
+
+
+def law_digest(law: Any) -> str:
+    """Of a distribution outside a model: its family, and its parameters to single precision."""
+    parts = {p: own if isinstance(own, str) else np.float32(own).tolist() for p, own in law_parts(law)}
+    return f"{parts['kind']} {checksum(json.dumps(parts), {})[:8]}"
 
 
 def _code(problem: Problem) -> dict[str, str]:

@@ -13,8 +13,8 @@ import numpy as np
 
 from ts_ppl.limits import require_count
 from ts_ppl.simulation.cache import Cache, Stream
+from ts_ppl.simulation.chunking import Chunk, joined, spans
 from ts_ppl.simulation.failures import Failure
-from ts_ppl.simulation.sampler import Chunk, joined, spans
 from ts_ppl.simulation.workers import Make, Parcel, draw_chunk
 
 _MOST_IN_FLIGHT, _LEAST_IN_FLIGHT = 2048, 16

@@ -1,7 +1,7 @@
 """Numbered draws from a problem. Draw ``i`` depends on the seed and ``i`` alone, not on the chunking."""
 
 import functools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,39 +18,11 @@ from ts_ppl.model.problem import Problem
 from ts_ppl.model.program import Program
 from ts_ppl.seeds import generator
 from ts_ppl.simulation.boxes import ancestors, black_boxes, tracing
+from ts_ppl.simulation.chunking import Chunk, padded, spans
 from ts_ppl.simulation.failures import blame
 
 _CHUNK_VALUES = 2**20
 _MAX_CHUNK, _MAX_SLOW_CHUNK = 4096, 16
-Chunk = dict[str, np.ndarray]
-
-
-def joined(chunks: Iterable[Chunk]) -> Chunk:
-    parts = list(chunks)
-    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
-
-
-def length(chunk: Chunk) -> int:
-    return len(next(iter(chunk.values())))
-
-
-def cut(chunk: Chunk, rows: slice | np.ndarray) -> Chunk:
-    return {name: values[rows] for name, values in chunk.items()}
-
-
-def spans(start: int, stop: int, size: int) -> Iterator[tuple[int, int]]:
-    """The range, split at the multiples of ``size``."""
-    for first in range(start - start % size, stop if start < stop else 0, size):
-        yield max(first, start), min(first + size, stop)
-
-
-def padded(first: int, last: int, size: int) -> tuple[np.ndarray, slice]:
-    """The draw numbers for a span, repeated at both ends to fill its ``size`` places; and where it lies.
-
-    Vector code may round differently at each place in a batch, so every draw keeps its own.
-    """
-    base = first - first % size
-    return np.arange(base, base + size).clip(first, last - 1), slice(first - base, last - base)
 
 
 def numbered_keys(entropy: int, numbers: np.ndarray) -> np.ndarray:

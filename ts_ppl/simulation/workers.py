@@ -19,8 +19,8 @@ import cloudpickle
 from ts_ppl.errors import ModelError
 from ts_ppl.model.problem import Problem
 from ts_ppl.simulation.boxes import tracing
+from ts_ppl.simulation.chunking import Chunk, joined
 from ts_ppl.simulation.failures import Failure
-from ts_ppl.simulation.sampler import Chunk, joined
 from ts_ppl.threads import single_blas
 
 Make = Callable[[int, int], Iterator[Chunk]]

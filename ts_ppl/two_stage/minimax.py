@@ -1,6 +1,5 @@
 """Which draws a minimax rule is held to, and how many data sets each one gets."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -11,9 +10,8 @@ from ts_ppl.regressors.base import Examples, Regressor, Rule, Task
 from ts_ppl.regressors.minimax import Minimax, Outcome, Search, draw_numbers
 from ts_ppl.regressors.minimax_steps import ranks
 from ts_ppl.seeds import entropy
-from ts_ppl.simulation.sampler import Chunk
+from ts_ppl.simulation.chunking import joined
 from ts_ppl.two_stage.examples import Collector
-from ts_ppl.two_stage.first_stage import Ranks
 from ts_ppl.two_stage.sources import ModelSource
 
 _CANDIDATES, _CANDIDATE_VALUES = 2**14, 2**22
@@ -57,15 +55,14 @@ class _Design(ModelSource):
     """A model's simulations at chosen draws, whose parameters are ``targets``."""
 
     def __init__(self, source: ModelSource, task: Task, count: int, tail: float):
-        vars(self).update(vars(source))
+        vars(self).update(vars(source), kept=None)
         sampler, problem = self._sampler, self.problem
         others = {name: problem.sites[name].shape for name in sampler.shared if name not in self.shapes}
         shapes = self.shapes | others
         size = sum(int(np.prod(shape)) for shape in shapes.values())
         wanted = max(min(_CANDIDATES, _CANDIDATE_VALUES // size), 2 * count)
         proposer = replace(sampler, names=tuple(shapes), entropy=entropy(self.seed, 21))
-        parts = list(proposer.chunks(0, wanted, min(wanted, 1024)))
-        pool = {name: np.concatenate([part[name] for part in parts]) for name in shapes}
+        pool = joined(proposer.chunks(0, wanted, min(wanted, 1024)))
         values = flatten(pool, shapes)
         low, high = (
             np.concatenate(
@@ -96,11 +93,9 @@ class _Design(ModelSource):
         linked = problem.sites[name].parents & shared or any(name in problem.sites[n].parents for n in shared)
         return not (linked or problem.domain(name).joint or problem.domain(name).discrete)
 
-    def chunks(self, start: int, stop: int, ranks: Ranks) -> Iterator[Chunk]:
-        for chunk in super().chunks(start, stop, ranks):
-            targets = flatten(chunk, self.shapes)  # deterministic ones follow the latents that were moved
-            self.targets[self._draws[start : (start := start + len(targets))]] = targets
-            yield chunk
+    def note(self, targets: np.ndarray) -> None:
+        """Take the parameters of the data sets so far. Derived ones follow the latents that were moved."""
+        self.targets[self._draws] = targets
 
     def add(self, repeats: np.ndarray) -> int:
         """Append so many data sets at each draw, and return the number of data sets in all."""
@@ -171,6 +166,7 @@ def fit_minimax(
     count = design.add(np.full(len(design.targets), first))
     for left in range(rounds, -1, -1):
         examples = further.examples(count)
+        design.note(further.targets)
         outcomes = search.outcomes(examples, draw_numbers(examples.targets), final=not left)
         if left:
             count = design.add(design.contenders(outcomes) * max(budget - count, 0) / left)

@@ -5,11 +5,12 @@ The posterior is all but unchanged by such a window, but the regression has only
 """
 
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from scipy.special import softmax
 
+from ts_ppl.distributions import BlackBox
 from ts_ppl.errors import ModelError
 from ts_ppl.estimate import Estimate
 from ts_ppl.labels import flatten, unflatten
@@ -23,6 +24,7 @@ from ts_ppl.regressors.automatic import fit_automatically
 from ts_ppl.regressors.base import Examples, Inputs, Task
 from ts_ppl.regressors.linear import Linear
 from ts_ppl.seeds import Seed, entropy, generator
+from ts_ppl.simulation.runner import Runner
 from ts_ppl.threads import single_blas
 from ts_ppl.two_stage.examples import Collector, make_task
 from ts_ppl.two_stage.sources import ModelSource
@@ -65,7 +67,8 @@ def _steerable(problem: Problem, targets: list[str]) -> tuple[str, ...]:
     local = {site.name for site in local_sites(problem.program)} - set(targets)
     names: list[str] = []
     for site in problem.program.latents:
-        if site.free_shape is not None and site.name not in local and site.parents <= set(names):
+        has_prior = site.free_shape is not None and site.family is not BlackBox
+        if has_prior and site.name not in local and site.parents <= set(names):
             names.append(site.name)
     if not names:
         raise ModelError(
@@ -115,14 +118,16 @@ def _next_window(task: Task, observed: Inputs) -> _Window:
     return _Window.around(guess.centre[0], errors * guess.scale)
 
 
-def refine(estimator: "Estimator", problem: Problem, seed: Seed, num_simulations: int | None) -> Estimate:
+def refine(
+    estimator: "Estimator", problem: Problem, seed: Seed, num_simulations: int | None, executor: Any = None
+) -> Estimate:
     if not isinstance(problem, Problem):
         raise TypeError(
             f"refine simulates the model, so it takes model.bind(...), not {type(problem).__name__}."
         )
     start, support, sized = estimator.quietly(problem), estimator.support, bool(estimator.reader.sizes)
     first_stage = estimator.first_stage.at(sample_size(problem)) if sized else estimator.first_stage
-    source = ModelSource(problem, entropy(seed), any_size=sized)
+    source = ModelSource(problem, entropy(seed), any_size=sized, runner=Runner.of(executor, None, None))
     if missing := support.shapes.keys() - problem.sites.keys():
         raise ModelError(
             f"The estimator's parameter {min(missing)!r} is no site of this model. "

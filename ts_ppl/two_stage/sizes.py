@@ -13,15 +13,18 @@ from ts_ppl.limits import require_memory
 from ts_ppl.model.resizing import site_that_reads_size
 from ts_ppl.model.roles import local_sites
 from ts_ppl.seeds import entropy, generator
-from ts_ppl.simulation.sampler import Chunk, Sampler
+from ts_ppl.simulation.cache import Cache, Stream
+from ts_ppl.simulation.chunking import Chunk, joined, spans
+from ts_ppl.simulation.sampler import Sampler
 from ts_ppl.summaries import Identity, LeastSquares
 from ts_ppl.summaries.base import Applied
 from ts_ppl.summaries.block import SIZE
 from ts_ppl.summaries.score import ScorePart
 from ts_ppl.two_stage.first_stage import FirstStage, Ranks, Sizes, quantiles_of
-from ts_ppl.two_stage.sources import ModelSource, RecordedSource, Source, joined
+from ts_ppl.two_stage.recorded import RecordedSource
+from ts_ppl.two_stage.sources import ModelSource, Source
 
-_DISTINCT = 64
+_DISTINCT, _RUN = 64, 64
 _CHUNK_VALUES = 2**21
 _INSTEAD = "Leave sizes= out, or use ts.posterior on a batch."
 
@@ -39,7 +42,7 @@ def sizes_of(numbers: np.ndarray, sizes: Sizes) -> np.ndarray:
     Runs of draws share a size, so that they can be summarised together. The first runs are short, so that
     even a few draws cover the range.
     """
-    runs = np.where(numbers < 4096, numbers // 8, 448 + numbers // 64)
+    runs = np.where(numbers < 4096, numbers // 8, 448 + numbers // _RUN)
     share = np.clip(runs * (5**0.5 - 1) / 2 % 1 * 1.06 - 0.03, 0, 1)
     low, high = sizes
     return np.round(low * (high / low) ** (np.round(share * _DISTINCT) / _DISTINCT)).astype(int)
@@ -47,11 +50,12 @@ def sizes_of(numbers: np.ndarray, sizes: Sizes) -> np.ndarray:
 
 def _runs(start: int, stop: int, sizes: Sizes) -> Iterator[tuple[int, int, int]]:
     """The first draw, the end and the sample size of each stretch of one size and of bounded memory."""
-    each = sizes_of(np.arange(start, stop), sizes)
-    for first, last in pairwise([0, *(np.flatnonzero(np.diff(each)) + 1).tolist(), len(each)]):
-        step = max(_CHUNK_VALUES // int(each[first]), 1)
-        for i in range(first, last, step):
-            yield start + i, start + min(i + step, last), int(each[first])
+    for base, end in spans(start, stop, _RUN):
+        each = sizes_of(np.arange(base, end), sizes)
+        for first, last in pairwise([0, *(np.flatnonzero(np.diff(each)) + 1).tolist(), len(each)]):
+            step = max(_CHUNK_VALUES // int(each[first]), 1)
+            for i in range(first, last, step):
+                yield base + i, base + min(i + step, last), int(each[first])
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,6 +93,7 @@ class SizedSource(Source):
         self._source, self.sizes = source, sizes
         self.problem, self.seed, self.proposal = source.problem, source.seed, source.proposal
         self.available, self.shapes = source.available, source.shapes
+        self.slow, self.runner = source.slow, source.runner
         self.data_shapes, self.data_domains = source.data_shapes, source.data_domains
         self._rows, self._local = _common_rows(source), _local_sites(source)
         self.blocks = [replace(b, rows=b.rows // self._rows * sizes[1]) for b in source.blocks]
@@ -100,6 +105,14 @@ class SizedSource(Source):
 
     def first(self, count: int) -> Chunk:
         return self._source.first(count)
+
+    def grain(self, ranks: Ranks) -> int:
+        if self.slow:
+            return 1
+        return self._source.grain(ranks) if ranks else _RUN
+
+    def stream(self, cache: Cache) -> Stream:
+        return self._source.stream(cache)
 
     def is_smooth(self, block: Any) -> bool:
         return self._source.is_smooth(block)
@@ -213,6 +226,7 @@ def _local_sites(source: Source) -> set[str]:
                 "Name the others with @ts.simulator(targets=[...]), or leave sizes= out."
             )
     by_row = {*local, *problem.data_sites}
-    if site := site_that_reads_size(problem, lambda: ModelSource(problem, source.seed).first(4), by_row):
+    model = source if isinstance(source, ModelSource) else ModelSource(problem, source.seed)
+    if site := site_that_reads_size(problem, lambda: model.first(4), by_row):
         raise ModelError(f"Site {site!r} depends on the number of rows, so sizes= cannot vary it. {_INSTEAD}")
     return local

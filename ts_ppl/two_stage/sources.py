@@ -12,7 +12,7 @@ import numpy as np
 import numpyro.distributions as dist
 
 from ts_ppl.domain import Domain
-from ts_ppl.errors import DataError, ModelError
+from ts_ppl.errors import ModelError
 from ts_ppl.labels import flatten
 from ts_ppl.model.data_arguments import reads_data
 from ts_ppl.model.obstacles import require_simulation
@@ -20,16 +20,24 @@ from ts_ppl.model.problem import Problem
 from ts_ppl.model.roles import local_sites
 from ts_ppl.model.sites import bounds
 from ts_ppl.model.structure import law_facts
-from ts_ppl.seeds import entropy, generator
-from ts_ppl.simulation import Simulations
-from ts_ppl.simulation.sampler import Chunk, Sampler, order_statistic_cost
+from ts_ppl.progress import progress
+from ts_ppl.seeds import entropy
+from ts_ppl.simulation.boxes import ancestors
+from ts_ppl.simulation.cache import Cache, Stream
+from ts_ppl.simulation.chunking import Chunk, cut, joined, length
+from ts_ppl.simulation.draws import whole_draws
+from ts_ppl.simulation.identity import law_digest, require_facts, require_model
+from ts_ppl.simulation.runner import Runner
+from ts_ppl.simulation.sampler import Sampler, order_statistic_cost
 from ts_ppl.summaries.base import Context
 from ts_ppl.summaries.block import Block, Data
 from ts_ppl.two_stage.first_stage import FirstStage, Ranks
-from ts_ppl.two_stage.layout import data_masks, model_blocks, recorded_blocks
+from ts_ppl.two_stage.layout import data_masks, model_blocks
 from ts_ppl.two_stage.score import score_function
 
 _SAMPLE_VALUES = 2**22
+# Default numbers of calls of a user's simulator: for a linear second stage, and for a network.
+SLOW_FIRST, SLOW_FULL = 5000, 10_000
 
 
 def training_targets(problem: Problem, any_size: bool = False) -> tuple[str, ...]:
@@ -54,13 +62,13 @@ def training_targets(problem: Problem, any_size: bool = False) -> tuple[str, ...
     return tuple(name for name in usable if name not in local) or tuple(usable)
 
 
-def joined(chunks: Iterator[Chunk]) -> Chunk:
-    parts = list(chunks)
-    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
-
-
 class Source(ABC):
-    """Numbered pairs of parameters and data."""
+    """Numbered pairs of parameters and data.
+
+    Attributes:
+        slow: A pair calls the user's simulator.
+        kept: The first pairs of a slow source, once they have been drawn whole.
+    """
 
     problem: Problem | None
     shapes: dict[str, tuple[int, ...]]
@@ -70,10 +78,25 @@ class Source(ABC):
     proposal: Mapping[str, Any] = MappingProxyType({})
     available: int | None = None
     seed: int
+    slow: bool = False
+    runner: Runner = Runner()
+    kept: Chunk | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A worker's copy only draws."""
+        return {name: own for name, own in vars(self).items() if name not in ("runner", "kept", "sample")}
 
     @abstractmethod
     def chunks(self, start: int, stop: int, ranks: Ranks) -> Iterator[Chunk]:
         """Pairs ``start`` to ``stop``, with order statistics in place of the sites in ``ranks``."""
+
+    def grain(self, ranks: Ranks) -> int:
+        """Ranges that are split at multiples of this give the same bits."""
+        return 1
+
+    def stream(self, cache: Cache) -> Stream:
+        """Where a cache keeps the summaries of these pairs."""
+        raise NotImplementedError
 
     def shortcuts(self, first_stage: FirstStage) -> Ranks:
         """The sites whose order statistics can be had without their samples."""
@@ -130,7 +153,7 @@ class Source(ABC):
 
 
 class ModelSource(Source):
-    """Fresh simulations of a problem."""
+    """Fresh simulations of a problem. A slow one is never looked at beyond its first ``limit`` pairs."""
 
     problem: Problem
 
@@ -141,6 +164,8 @@ class ModelSource(Source):
         proposal: Mapping[str, Any] | None = None,
         repeats: int = 1,
         any_size: bool = False,
+        runner: Runner = Source.runner,
+        limit: int | None = None,
     ):
         require_simulation(problem)
         self.problem, self.seed, self.proposal = problem, seed, _checked(proposal or {}, problem)
@@ -161,14 +186,45 @@ class ModelSource(Source):
             repeats=repeats,
             shared=tuple(n for n in latents if n not in nuisance or n in needed or n in (proposal or {})),
         )
-        self.blocks = model_blocks(problem, targets, lambda: self.sample)
+        self.slow, self.runner, self._limit = self._sampler.slow, runner, limit or SLOW_FIRST
+
+    @functools.cached_property
+    def blocks(self) -> list[Block]:  # type: ignore[override]
+        return model_blocks(self.problem, list(self.shapes), lambda: self.sample)
+
+    def claim(self, cache: Cache, sizes: tuple[int, int] | None) -> None:
+        """Refuse a cache that holds other draws than these."""
+        require_model(cache, self.problem, self.seed)
+        proposal = {name: law_digest(law) for name, law in sorted(self.proposal.items())}
+        design = {"proposal=": proposal or None, "repeats=": self._sampler.repeats, "sizes=": sizes}
+        require_facts(cache, "design", design | {"targets=": list(self.shapes)})
+
+    def stream(self, cache: Cache) -> Stream:
+        facts = ["summaries", self._sampler.entropy]
+        return cache.stream(facts, self._sampler.given, ("model", "seed", "design", "summary"))
+
+    def first(self, count: int) -> Chunk:
+        if not self.slow:
+            return super().first(count)
+        count, done = min(count, self._limit), length(self.kept) if self.kept else 0
+        parts = [self.kept] if self.kept else []
+        work = whole_draws(self._sampler, self._sampler.chunk_size(2**30), ("design",))
+        with progress("Simulating", count - done, "data sets") as bar:
+            for chunk in self.runner.run(work, done, count):
+                parts.append(chunk)
+                bar.update(length(chunk))
+        self.kept = joined(parts)
+        return cut(self.kept, slice(count))
 
     def sampler(self, ranks: Ranks) -> Sampler:
         light = all(site in ranks and self._costs[site] == 1 for site in self.data_shapes)
         return replace(self._sampler, ranks=ranks, light=light)
 
+    def grain(self, ranks: Ranks) -> int:
+        return 1 if self.slow else self.sampler(ranks).chunk_size(2**30)
+
     def chunks(self, start: int, stop: int, ranks: Ranks) -> Iterator[Chunk]:
-        sampler = self.sampler(ranks)
+        sampler = replace(self.sampler(ranks), on_device=tuple(self.data_shapes.keys() - ranks.keys()))
         return sampler.chunks(start, stop, sampler.chunk_size(2**30))
 
     def prior_draws(self, names: tuple[str, ...], count: int) -> Chunk:
@@ -177,13 +233,20 @@ class ModelSource(Source):
     def near(self, given: Mapping[str, np.ndarray], shapes: dict[str, tuple[int, ...]], stream: int) -> Self:
         """A source of the sites in ``shapes`` whose draws have the ``given`` latent values, one each."""
         source = copy(self)
-        source.shapes = shapes
+        source.shapes, source.runner = shapes, self.runner
         names = tuple(dict.fromkeys([*shapes, *self.data_shapes]))
         source._sampler = replace(self._sampler, names=names, given=given, entropy=stream, proposal={})
         return source
 
     def cost(self, site: str, statistics: int | None) -> int:
-        return super().cost(site, None) if statistics is None else 2 * statistics * (self._costs[site] or 1)
+        if statistics is not None:
+            return 2 * statistics * (self._costs[site] or 1)
+        # Beyond a few values for each one drawn, a footprint is a matrix to factorise or many categories.
+        sites = (
+            self.problem.sites[name]
+            for name in ancestors(self.problem, (site,), self.data_shapes.keys() - {site})
+        )
+        return super().cost(site, None) + sum(max(own.footprint - 8 * own.size, 0) for own in sites) // 8
 
     def shortcuts(self, first_stage: FirstStage) -> Ranks:
         return {
@@ -217,42 +280,3 @@ def _checked(proposal: Mapping[str, Any], problem: Problem) -> Mapping[str, Any]
                 f"The proposal for site {name!r} must be a NumPyro distribution of shape {shape}."
             )
     return proposal
-
-
-class RecordedSource(Source):
-    """Given pairs. A model, if there is one, says what the data are like."""
-
-    def __init__(self, pairs: Simulations, seed: int, model: ModelSource | None = None, repeats: int = 1):
-        self.seed, self.available = seed, len(pairs) // repeats * repeats
-        self._model = model
-        self._arrays = pairs.params | pairs.data
-        if shared := pairs.params.keys() & pairs.data.keys():
-            raise DataError(f"{min(shared)!r} names both a parameter and data. Give them different names.")
-        # Recorded pairs often come sorted, and the held-out ones must be like the rest.
-        draws = generator(seed, 2).permutation(len(pairs) // repeats)
-        self._order = (draws[:, None] * repeats + np.arange(repeats)).ravel()
-        if model is None:
-            self.problem = None
-            self.shapes = {name: values.shape[1:] for name, values in pairs.params.items()}
-            self.data_shapes = {name: values.shape[1:] for name, values in pairs.data.items()}
-            self.blocks, self.data_domains = recorded_blocks(
-                {name: self.sample[name] for name in pairs.data}, pairs.data
-            )
-            return
-        self.problem, self.shapes, self.blocks = model.problem, model.shapes, model.blocks
-        self.data_shapes, self.data_domains = model.data_shapes, model.data_domains
-        for name, shape in (self.shapes | self.data_shapes).items():
-            if name not in self._arrays or self._arrays[name].shape[1:] != shape:
-                raise DataError(
-                    f"simulations= must hold site {name!r} with shape {shape} for each draw, but it holds "
-                    f"{pairs!r}. Make them with ts.simulate from this problem."
-                )
-
-    def chunks(self, start: int, stop: int, ranks: Ranks) -> Iterator[Chunk]:
-        step = max(2**20 // self.data_size, 1)
-        for first in range(start, stop, step):
-            rows = self._order[first : min(first + step, stop)]
-            yield {name: self._arrays[name][rows] for name in self.shapes | self.data_shapes}
-
-    def is_smooth(self, block: Block) -> bool:
-        return self._model is not None and self._model.is_smooth(block)

@@ -1,5 +1,6 @@
 """``train``: from a model, or from recorded pairs, to an estimator."""
 
+import os
 import time
 from collections.abc import Mapping
 from dataclasses import replace
@@ -15,25 +16,29 @@ from ts_ppl.model.problem import Problem
 from ts_ppl.regressors.automatic import fit_automatically
 from ts_ppl.regressors.base import Examples, Regressor, Rule, Task
 from ts_ppl.regressors.external import External
-from ts_ppl.regressors.linear import Linear
+from ts_ppl.regressors.linear import ALL_ROWS, Linear
 from ts_ppl.regressors.minimax import Minimax
 from ts_ppl.regressors.neural import check_loss
 from ts_ppl.seeds import Seed, entropy
 from ts_ppl.simulation import Simulations
+from ts_ppl.simulation.runner import Runner
 from ts_ppl.threads import single_blas
 from ts_ppl.two_stage.default_summaries import default_parts
 from ts_ppl.two_stage.estimator import Estimator
-from ts_ppl.two_stage.examples import Collector, Weight, make_task
-from ts_ppl.two_stage.first_stage import FirstStage, attach
+from ts_ppl.two_stage.examples import MOST_STREAMED, Collector, Weight, make_task
+from ts_ppl.two_stage.first_stage import FirstStage, Sizes, attach
 from ts_ppl.two_stage.minimax import bayes_draws, fit_minimax
+from ts_ppl.two_stage.probes import Probes
 from ts_ppl.two_stage.reader import Reader
+from ts_ppl.two_stage.recorded import RecordedSource
+from ts_ppl.two_stage.reduction import require_summary
 from ts_ppl.two_stage.sizes import SizedSource, checked_sizes
-from ts_ppl.two_stage.sources import ModelSource, RecordedSource, Source
+from ts_ppl.two_stage.sources import SLOW_FIRST, ModelSource, Source
 from ts_ppl.two_stage.support import Support
 
 # Default numbers of simulations: for a linear second stage, and for a network.
 _FIRST, _FULL = 2**15 + 2**13, 200_000
-_LEAST = 50
+_LEAST, _HELD_DRAWS = 50, 2048
 
 
 def train(
@@ -53,6 +58,9 @@ def train(
     tail: float = 0.005,
     false_alarm: float = 0.005,
     seed: Seed = 0,
+    executor: Any = None,
+    cache: str | os.PathLike[str] | None = None,
+    chunk_size: int | None = None,
 ) -> Estimator:
     """Train an amortised Two-Stage estimator.
 
@@ -67,7 +75,7 @@ def train(
             parameter's worst risk over the prior's range, and ``"relative minimax"`` its worst ratio of risk
             to the local error scale.
         num_simulations: How many parameter draws to use, held-out ones included. None follows the cost of a
-            draw and the second stage.
+            draw and the second stage: for a ``BlackBox`` it is 5,000, or 10,000 for a network.
         simulations: Draws from ``ts.simulate`` to use in place of new ones.
         repeats: Data sets for each parameter draw. None is one for Bayes risk; minimax then spends most
             where the risk is worst. Minimax with 1 bounds the largest error, not the largest risk.
@@ -77,7 +85,10 @@ def train(
         slack: For minimax, the share of the least worst risk that may be given up for a lower average risk.
         tail: For minimax, the probability cut from each unbounded side of a prior.
         false_alarm: The share of the model's own data that may be called ``"atypical"``.
-        seed: An int or a JAX key.
+        seed: An int or a JAX key. The estimator does not depend on the three options that follow.
+        executor: A ``concurrent.futures.Executor`` or a Dask ``Client``, to simulate and summarise on.
+        cache: A folder that keeps the summaries of finished chunks, from which a later call resumes.
+        chunk_size: Simulations in each task and each file. None follows their number.
     """
     started = time.perf_counter()
     loss, regressor = resolve(loss), _regressor(regressor)
@@ -98,8 +109,11 @@ def train(
     if minimax and isinstance(source, Problem) and simulations is None:
         # Repeats serve the constraints. The Bayes rule underneath learns more from distinct draws.
         draws, each = bayes_draws(num_simulations, repeats), 1
+    runner = Runner.of(executor, cache, chunk_size)
     with single_blas(), np.errstate(all="ignore"):  # the result is checked instead
-        pairs = _source(source, simulations, proposal, each, entropy(seed), sizes is not None)
+        pairs = _source(
+            source, simulations, proposal, each, entropy(seed), sizes, runner, draws and draws * each
+        )
         pairs = SizedSource(pairs, sizes) if sizes else pairs
         check_loss(loss, pairs.shapes)
         context = pairs.context()
@@ -107,8 +121,10 @@ def train(
             tuple(default_parts(context, pairs.is_smooth) if summary is None else attach(summary, context)),
             sizes,
         )
+        if runner.cache:
+            require_summary(runner.cache, pairs, first_stage)
         collectors = [collector := Collector(pairs, first_stage, weight, each)]
-        rule, task, support = _fit_bayes(collector, regressor, loss, draws)
+        rule, task, support = _fit_bayes(collector, regressor, loss, draws, stream=not minimax)
         if minimax:
             rule, further = fit_minimax(minimax, rule, task, regressor, collector, repeats, num_simulations)
             collectors += further
@@ -116,6 +132,8 @@ def train(
             used.warn()
         problem = pairs.problem
         reader = Reader.for_problem(problem, list(pairs.shapes)) if problem else _recorded_reader(pairs)
+        # Intervals come from errors that the fit has not seen, and only then do those rows join it.
+        final = rule.details.pop(ALL_ROWS, rule)
         estimator = Estimator.calibrated(
             reader.for_sizes(sizes), first_stage, collector.names, rule, task, support, false_alarm
         )
@@ -123,28 +141,39 @@ def train(
     nuisance = [name for name in problem.targets if name not in pairs.shapes] if problem else []
     return replace(
         estimator,
+        rule=final,
+        probes=Probes.keep(context, first_stage, task),
         training=record | {"nuisance": nuisance} | {"risk": risk, "seconds": time.perf_counter() - started},
     )
 
 
 def _fit_bayes(
-    collector: Collector, regressor: Regressor | None, loss: Loss, draws: int | None
+    collector: Collector, regressor: Regressor | None, loss: Loss, draws: int | None, stream: bool
 ) -> tuple[Rule, Task, Support]:
-    """The rule of least average risk, the largest task that was tried, and the parameters' support."""
-    source, (first, full) = collector.source, _counts(collector, draws)
-    examples = collector.examples(first if regressor is None or isinstance(regressor, Linear) else full)
+    """The rule of least average risk, the largest task that was tried, and the parameters' support.
+
+    With ``stream``, a linear rule holds only the first simulations, and sees the rest once.
+    """
+    source, repeats, (first, full) = collector.source, collector.repeats, _counts(collector, draws)
+    first = first if regressor is None or isinstance(regressor, Linear) else full
+    stream = stream and first <= MOST_STREAMED and (regressor is None or isinstance(regressor, Linear))
+    examples = collector.examples(
+        min(first, max(_FIRST // repeats, _HELD_DRAWS) * repeats) if stream else first
+    )
     support = Support.fit(source.shapes, *source.supports(), examples.targets)
     tasks: list[Task] = []
 
     def task_for(examples: Examples) -> Task:
-        ends = support.low, support.high
-        tasks.append(make_task(examples, source.shapes, *ends, loss, source.seed, collector.repeats))
+        tasks.append(
+            make_task(examples, source.shapes, support.low, support.high, loss, source.seed, repeats)
+        )
         return tasks[-1]
 
+    task = replace(task_for(examples), rest=(lambda: collector.rest(first)) if stream else None)
     if regressor is None:
-        rule = fit_automatically(task_for(examples), lambda: task_for(collector.examples(full)))
+        rule = fit_automatically(task, lambda: task_for(collector.examples(full)))
     else:
-        rule = regressor.fit(task_for(examples))
+        rule = regressor.fit(task)
     return rule, tasks[-1], support
 
 
@@ -160,7 +189,14 @@ def _regressor(regressor: Any) -> Regressor | None:
 
 
 def _source(
-    source: Any, simulations: Simulations | None, proposal: Any, repeats: int, seed: int, any_size: bool
+    source: Any,
+    simulations: Simulations | None,
+    proposal: Any,
+    repeats: int,
+    seed: int,
+    sizes: Sizes | None,
+    runner: Runner,
+    limit: int | None,
 ) -> Source:
     if isinstance(source, Simulations):
         source, simulations = None, source
@@ -169,7 +205,14 @@ def _source(
             f"ts.train takes a Problem from model.bind(...) or Simulations, not {type(source).__name__}."
         )
     if simulations is None:
-        return ModelSource(source, seed, proposal, repeats, any_size)
+        model = ModelSource(source, seed, proposal, repeats, bool(sizes), runner, limit)
+        if runner.cache:
+            model.claim(runner.cache, sizes)
+        return model
+    if runner.executor or runner.cache:
+        raise ValueError(
+            "executor= and cache= serve new simulations, and these exist already. Leave them out."
+        )
     if proposal:
         raise ValueError(
             "proposal= cannot change simulations that already exist. Reweight them with weight=."
@@ -178,7 +221,9 @@ def _source(
         raise DataError(
             f"{len(simulations)} simulations are too few to train and calibrate on. Give at least {_LEAST}."
         )
-    return RecordedSource(simulations, seed, source and ModelSource(source, seed, any_size=any_size), repeats)
+    return RecordedSource(
+        simulations, seed, source and ModelSource(source, seed, any_size=bool(sizes)), repeats, limit
+    )
 
 
 def _recorded_reader(source: Source) -> Reader:
@@ -195,6 +240,7 @@ def _counts(collector: Collector, requested: int | None) -> tuple[int, int]:
         count = min((requested or 2**62) * repeats, source.available or 2**62)
         return count, count
     first, full = (
-        max(int(min(count, collector.affordable)) // repeats, _LEAST) * repeats for count in (_FIRST, _FULL)
+        max(int(min(count, collector.affordable)) // repeats, _LEAST) * repeats
+        for count in (SLOW_FIRST if source.slow else _FIRST, _FULL)
     )
     return first, full
