@@ -149,14 +149,17 @@ class Estimator:
             )
         return result
 
-    def refine(self, problem: Problem, *, seed: Seed = 0, num_simulations: int | None = None) -> Estimate:
+    def refine(
+        self, problem: Problem, *, seed: Seed = 0, num_simulations: int | None = None, executor: Any = None
+    ) -> Estimate:
         """Estimate for one data set after rounds of simulation near it. It needs no likelihood.
 
         ``num_simulations`` is the number in each round. The intervals are calibrated on the last round.
+        ``executor`` runs the simulations, as in ``ts.train``.
         """
         from ts_ppl.two_stage.refinement import refine
 
-        return refine(self, problem, seed, num_simulations)
+        return refine(self, problem, seed, num_simulations, executor)
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write the estimator to one file, which ``ts.load`` reads."""
