@@ -3,8 +3,9 @@ PYTHON ?= python3
 VERSION := $(shell "$(PYTHON)" -c 'import sys; print("%d.%d" % sys.version_info[:2])')
 EXAMPLES := .venv-examples-$(VERSION)
 DEV := .venv-dev-$(VERSION)
+BENCH := .venv-bench-$(VERSION)
 
-.PHONY: demo test lint clean
+.PHONY: demo test lint bench clean
 
 demo: $(EXAMPLES)/installed
 	$(EXAMPLES)/bin/python examples/demo.py
@@ -18,8 +19,11 @@ lint: $(DEV)/installed
 	$(DEV)/bin/mypy
 	$(DEV)/bin/lint-imports
 
+bench: $(BENCH)/installed
+	$(BENCH)/bin/python benchmarks/all.py $(BENCH_ARGS)
+
 clean:
-	rm -rf .venv-examples-* .venv-dev-* dist out
+	rm -rf .venv-examples-* .venv-dev-* .venv-bench-* dist out
 
 .PRECIOUS: .venv-%-$(VERSION)/installed
 .venv-%-$(VERSION)/installed: pyproject.toml

@@ -2,11 +2,13 @@
 
 import argparse
 import multiprocessing
+import threading
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import psutil
 
 DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 
@@ -19,11 +21,39 @@ def options(description, sections=()):
     return parser.parse_args()
 
 
+def run_sections(description, sections):
+    """Run those of ``sections``, functions of ``quick`` by name, that the command line chooses."""
+    chosen = options(description, sections)
+    for name in chosen.sections:
+        sections[name](chosen.quick)
+
+
 def timed(function, *args, **kwargs):
     """The result and the wall time in seconds."""
     start = time.perf_counter()
     result = function(*args, **kwargs)
     return result, time.perf_counter() - start
+
+
+def measured(function):
+    """The result, the seconds, and how far the process's own memory rose meanwhile, in GB."""
+
+    def used():
+        memory = psutil.Process().memory_info()
+        return memory.rss - getattr(memory, "shared", 0)  # pages of a mapped file are the system's cache
+
+    def watch():
+        while not done.wait(0.01):
+            levels.append(used())
+
+    levels, done = [used()], threading.Event()
+    (watcher := threading.Thread(target=watch)).start()
+    try:
+        result, seconds = timed(function)
+    finally:
+        done.set()
+        watcher.join()
+    return result, seconds, (max(*levels, used()) - levels[0]) / 1e9
 
 
 def best_time(function, repeats=5):

@@ -8,7 +8,7 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 from gallery_models import weibull_bound
-from harness import geometric_mean, options, print_table, timed
+from harness import geometric_mean, print_table, run_sections, timed
 from scipy.stats import norm
 
 import ts_ppl as ts
@@ -105,7 +105,4 @@ def recipe(quick):
 if __name__ == "__main__":
     # Edge points and the far tails of the quadrature are atypical by design.
     warnings.simplefilter("ignore", ts.ReliabilityWarning)
-    sections = {"weibull": weibull, "normal": normal, "recipe": recipe}
-    chosen = options(__doc__, sections)
-    for section in chosen.sections:
-        sections[section](chosen.quick)
+    run_sections(__doc__, {"weibull": weibull, "normal": normal, "recipe": recipe})

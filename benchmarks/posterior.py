@@ -8,7 +8,7 @@ import jax
 import numpy as np
 import pandas as pd
 from gallery_models import GALLERY, small_weibull, weibull
-from harness import DATA, options, print_table, timed
+from harness import DATA, print_table, run_sections, timed
 from numpyro.infer import MCMC, NUTS
 from posterior_models import POSTERIORDB, posteriordb
 
@@ -139,9 +139,7 @@ def gallery(quick):
     )
 
 
-SECTIONS = {"grid": grid, "speed": speed, "posteriordb": reference_posteriors, "gallery": gallery}
-
 if __name__ == "__main__":
-    chosen = options(__doc__, SECTIONS)
-    for section in chosen.sections:
-        SECTIONS[section](chosen.quick)
+    run_sections(
+        __doc__, {"grid": grid, "speed": speed, "posteriordb": reference_posteriors, "gallery": gallery}
+    )

@@ -7,7 +7,7 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 from gallery_models import GALLERY, weibull, weibull_bound
-from harness import options, print_table, timed
+from harness import print_table, run_sections, timed
 from scipy import stats
 
 import ts_ppl as ts
@@ -99,7 +99,4 @@ def refinement(quick):
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore", ts.ReliabilityWarning)
-    sections = {"fixed": fixed_points, "gallery": gallery, "refine": refinement}
-    chosen = options(__doc__, sections)
-    for section in chosen.sections:
-        sections[section](chosen.quick)
+    run_sections(__doc__, {"fixed": fixed_points, "gallery": gallery, "refine": refinement})
