@@ -20,7 +20,8 @@ from ts_ppl.progress import progress
 from ts_ppl.seeds import key_words
 
 METHOD = "NUTS"
-_WORST_R_HAT = 1.01
+_WORST_R_HAT, _STUCK_R_HAT = 1.01, 1.1
+_LEAST_EFFECTS = 8
 _LEAST_BFMI = 0.3
 _STATS = ("energy", "diverging", "lp", "n_steps")
 
@@ -181,7 +182,22 @@ def _faults(sample: Sample, modes: Modes) -> str:
 def run_nuts(
     target: Target, member: int, modes: Modes, settings: Settings, rng: np.random.Generator
 ) -> Sample:
-    """One data set's chains, run again with smaller steps after divergences, or longer if nearly good."""
+    """One data set's chains, from the modes unless those mislead."""
+    latents = {site.name for site in target.problem.program.latents if not site.discrete}
+    sites = [target.problem.sites[name] for name in latents]
+    # The joint mode of a hierarchy may lie deep in a funnel's neck, and its frame then fits nowhere else.
+    if modes.peaks.converged.any() and any(s.size >= _LEAST_EFFECTS and s.parents & latents for s in sites):
+        plain = replace(modes, peaks=modes.peaks[:0], log_masses=modes.log_masses[:0])
+        sample = _run_until_good(target, member, plain, settings, rng)
+        if sample.diagnostics["r_hat"] < _STUCK_R_HAT:
+            return sample
+    return _run_until_good(target, member, modes, settings, rng)
+
+
+def _run_until_good(
+    target: Target, member: int, modes: Modes, settings: Settings, rng: np.random.Generator
+) -> Sample:
+    """Chains that are run again with smaller steps after divergences, or longer if nearly good."""
     least_bfmi = np.inf
     while True:
         sample = _run(target, member, modes, settings, rng)
@@ -193,7 +209,7 @@ def run_nuts(
             )
             continue
         reason = _faults(sample, modes)
-        hopeful = found["r_hat"] < 1.1 and not found["divergences"] and found["bfmi"] >= _LEAST_BFMI
+        hopeful = found["r_hat"] < _STUCK_R_HAT and not found["divergences"] and found["bfmi"] >= _LEAST_BFMI
         if not (reason and hopeful and settings.thinning == 1):
             return replace(sample, reason=reason, diagnostics=found | {"modes": max(modes.substantial, 1)})
         settings, least_bfmi = replace(settings, thinning=4), found["bfmi"]  # thinning flatters BFMI

@@ -13,6 +13,7 @@ import numpy as np
 from ts_ppl.inference.target import Target
 
 MOST_EVOLVED = 20  # parameters; beyond that a cloud needs thousands of rounds to learn its shape
+_STATIONS = np.array([0.02, 0.1, 0.25, 0.45, 0.65, 0.8, 0.9, 0.97])
 
 
 @dataclass(eq=False)
@@ -74,6 +75,19 @@ def _coarseness(heights: np.ndarray) -> np.ndarray:
     return np.maximum(np.abs(heights) * 1e-7, 1.0)
 
 
+def _on_slopes(target: Target, climbs: Climbers, active: np.ndarray, tops: np.ndarray) -> np.ndarray:
+    """For each active climb: does the density rise all along the line to its data set's best maximum?"""
+    summit, best = np.full(len(tops), -1), np.flatnonzero(climbs.heights == tops[climbs.members])
+    summit[climbs.members[best]] = best
+    rising = summit[climbs.members[active]] >= 0
+    if rising.any():
+        own = climbs[active[rising]]
+        way = (climbs.points[summit[own.members]] - own.points)[:, None] * _STATIONS[:, None]
+        heights = [own.heights, target(own.members, own.points[:, None] + way), tops[own.members]]
+        rising[rising] = (np.diff(np.column_stack(heights)) > -0.01).all(1)
+    return rising
+
+
 @np.errstate(all="ignore")
 def newton(
     target: Target,
@@ -83,14 +97,17 @@ def newton(
     tolerance: float = 1e-2,
     iterations: int = 150,
     hopeless: float = np.inf,
+    merging: bool = False,
 ) -> Climbers:
     """Climb until each start is within ``sqrt(tolerance)`` standard deviations of a maximum, or stalls.
 
     A slow climb is given up if, at its pace, it would stay ``hopeless`` below its data set's best maximum.
+    With ``merging`` so is any climb from which the way to that maximum only rises; its height becomes -inf.
     """
     tops, pace = np.full(start.members.max(initial=0) + 1, -np.inf), np.zeros(len(start))
     result = start[np.arange(len(start))]
     result.converged[:] = False
+    reach = np.linalg.norm(start.frames, axis=2)
     stride, stalls = np.ones(len(start)), np.zeros(len(start), int)
     active = np.flatnonzero(np.isfinite(start.heights))
     for number in range(iterations):
@@ -106,6 +123,10 @@ def newton(
         bends, axes = np.linalg.eigh(curvature)
         firm = np.maximum(np.abs(bends), np.maximum(1e-3, 1e-13 * np.abs(bends).max(1, keepdims=True)))
         slope, directions = (slope[:, None] @ axes)[:, 0], now.frames @ axes
+        # A bound's log Jacobian is a straight slope, on which steps and frames would grow without end.
+        spans = np.abs(directions / (np.abs(now.points) + reach[active])[..., None]).max(1)
+        straight = (np.abs(bends) < 0.5) & (slope**2 > firm)
+        firm = np.where(straight, np.maximum(firm, np.abs(slope) * spans), firm)
         move = (directions @ (slope / firm)[..., None])[..., 0]
         now.frames = directions / np.sqrt(np.minimum(firm, 1e6))[:, None]
 
@@ -129,6 +150,9 @@ def newton(
         lagging = (number >= 12) & (now.heights + 20 * pace[active] < tops[now.members] - hopeless)
         going = ~now.converged & ~lagging & (stalls[active] < 8)
         active = active[going & (np.abs(now.frames) < 1e100).all((1, 2))]
+        if merging:
+            merged = _on_slopes(target, result, active, tops)
+            result.heights[active[merged]], active = -np.inf, active[~merged]
     result.frames /= np.sqrt(np.where(result.converged, _coarseness(result.heights), 1.0))[:, None, None]
     return result
 

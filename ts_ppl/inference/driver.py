@@ -1,6 +1,6 @@
 """Runs a method over a problem or a batch, a bounded number of data sets at a time."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import numpy as np
@@ -31,14 +31,19 @@ def check_dimension(problem: Problem, most: int, method: str) -> None:
         )
 
 
+def draw_width(problem: Problem) -> int:
+    """The numbers in one draw: its point, and the reported sites' entries."""
+    return problem.program.num_free + sum(problem.sites[name].size for name in problem.targets)
+
+
 def solve_each(
     source: Problem | Batch,
     description: str,
-    solve: Callable[[Group, np.ndarray], Sequence[Result | None]],
+    solve: Callable[[Group, np.ndarray], Iterable[Result | None]],
     *,
     gradient: bool,
-    draws: int = 4096,
-    most: int = 256,
+    draws: int = 256,
+    most: int = 2048,
 ) -> tuple[Problem, pd.Index | None, dict[int, Result], dict[int, str]]:
     """A problem that stands for all, the labels, the results by position, and why the others have none.
 
@@ -57,11 +62,10 @@ def solve_each(
             )
     with progress(description, sum(len(group.rows) for group in groups), "data sets") as bar, single_blas():
         for group in groups:
-            program = group.problem.program
-            width = program.num_free + sum(program.sites[name].size for name in shapes)
+            program, width = group.problem.program, draw_width(group.problem)
             terms = 1 + sum(site.size for site in program.of_kind("data"))
             share = int(
-                np.clip(min(2**22 // (draws * width + 8 * program.num_free**2), 2**18 // terms), 1, most)
+                np.clip(min(2**22 // (draws * width + 8 * program.num_free**2), 2**19 // terms), 1, most)
             )
             for members in np.split(np.arange(len(group.rows)), range(share, len(group.rows), share)):
                 for row, result in zip(group.rows[members].tolist(), solve(group, members), strict=True):
@@ -69,7 +73,7 @@ def solve_each(
                         invalid[row] = _impossible(problem)
                     else:
                         results[row] = result
-                bar.update(len(members))
+                    bar.update()
     if labels is None and invalid:
         raise DataError(invalid[0])
     return problem, labels, results, invalid

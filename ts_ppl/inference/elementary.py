@@ -1,10 +1,9 @@
-"""Runs a traced function with logarithms and powers that the CPU can vectorise.
+"""Logarithms and powers that the CPU can vectorise.
 
 In float64 XLA calls the C library for these one value at a time, which is most of the cost of a typical
 likelihood. The forms here use only arithmetic and ``exp``, and agree with the library's to rounding error.
 """
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -12,12 +11,8 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, jaxprs_in_params
 
 _ROOT_HALF_BITS = int(np.float64(math.sqrt(0.5)).view(np.int64))
-_CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
-# Below this many values the longer compilation outweighs the gain.
-_WORTHWHILE = 16384
 
 
 def log(x: Any) -> Any:
@@ -40,76 +35,30 @@ def log1p(x: Any) -> Any:
     return log(total) + jnp.where(jnp.abs(x) < 0.5, (x - (jnp.maximum(total, 0.25) - 1)) * (1 - x), 0.0)
 
 
+def thin_log(x: Any) -> Any:
+    """The log of an array that is about to be broadcast.
+
+    XLA would repeat cheap arithmetic for every entry of the larger array, but it never repeats a division.
+    """
+    return jnp.log(x) if np.size(x) <= 64 else log(x) / jnp.where(x < 0, np.nan, 1.0)
+
+
+def _log_size(top: Any, bottom: Any) -> tuple[Any, Any]:
+    """The log of a ratio's size, and whether it is negative. Two small arrays need few logs."""
+    return thin_log(abs(top)) - thin_log(abs(bottom)), (top < 0) ^ (bottom < 0)
+
+
+def log_of_ratio(top: Any, bottom: Any) -> Any:
+    size, negative = _log_size(top, bottom)
+    return jnp.where(negative & (size > -np.inf), np.nan, size)
+
+
 def power(x: Any, y: Any, ratio: Sequence[Any] | None = None) -> Any:
-    """``ratio`` holds x's numerator and denominator, whose logs are few because they broadcast."""
-    if ratio is None:
-        log_size, negative = log(jnp.abs(x)), x < 0
-    else:
-        log_size, negative = jnp.log(abs(ratio[0])) - jnp.log(abs(ratio[1])), (ratio[0] < 0) ^ (ratio[1] < 0)
+    """``ratio`` holds x's numerator and denominator, if they are known."""
+    log_size, negative = (
+        ((log if np.shape(x)[-1] > 1 else thin_log)(abs(x)), x < 0) if ratio is None else _log_size(*ratio)
+    )
     size, half = jnp.exp(y * log_size), y / 2
     fractional = jnp.where(jnp.abs(log_size) < np.inf, np.nan, 1.0)
     sign = jnp.where(jnp.floor(y) != y, fractional, jnp.where(jnp.floor(half) == half, 1.0, -1.0))
     return jnp.where((y == 0) | (log_size == 0) & ~negative, 1.0, jnp.where(negative, sign * size, size))
-
-
-_LOGS = {"log": log, "log1p": log1p}
-_REDUCTIONS = {"reduce_sum": lax.add, "reduce_max": lax.max}
-
-
-def _vectorised(name: str, inputs: list[Any], params: dict[str, Any], ratios: dict[int, Any]) -> Any:
-    """The result of one operation on large float64 arrays, or None to leave it to XLA."""
-    if name in _LOGS:
-        return _LOGS[name](*inputs)
-    if name == "pow" and np.ndim(inputs[1]):  # XLA has better forms for a fixed exponent
-        return power(*inputs, ratios.get(id(inputs[0]), (None, None))[1])  # type: ignore[call-arg]
-    if name == "div" and 4 * max(map(np.size, inputs)) < math.prod(
-        np.broadcast_shapes(*map(np.shape, inputs))
-    ):
-        result = lax.div(*inputs)
-        ratios[id(result)] = result, inputs
-        return result
-    # A short last axis, such as a mixture's components, keeps the loop over the data from being vectorised.
-    if (
-        name in _REDUCTIONS
-        and tuple(params["axes"]) == (inputs[0].ndim - 1,)
-        and 0 < inputs[0].shape[-1] <= 4
-    ):
-        return functools.reduce(_REDUCTIONS[name], [inputs[0][..., i] for i in range(inputs[0].shape[-1])])
-    return None
-
-
-def run_vectorised(
-    traced: ClosedJaxpr, arguments: Sequence[Any], ratios: dict[int, Any] | None = None
-) -> list[Any]:
-    """The outputs of ``traced`` on flat ``arguments``. Not for differentiation: trace the derivative."""
-    jaxpr, ratios = traced.jaxpr, {} if ratios is None else ratios
-    known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*traced.consts, *arguments], strict=True))
-
-    def read(operands: Sequence[Any]) -> list[Any]:
-        return [operand.val if isinstance(operand, Literal) else known[operand] for operand in operands]
-
-    for equation in jaxpr.eqns:
-        name, inputs = equation.primitive.name, read(equation.invars)
-        worthwhile = sum(map(_size, equation.outvars)) >= _WORTHWHILE and all(
-            getattr(operand.aval, "dtype", None) == np.float64 for operand in equation.invars
-        )
-        if name in _CALLS:
-            outputs = run_vectorised(equation.params[_CALLS[name]], inputs, ratios)
-        elif worthwhile and (output := _vectorised(name, inputs, equation.params, ratios)) is not None:
-            outputs = [output]
-        else:
-            outputs = equation.primitive.bind(*inputs, **equation.params)
-            outputs = outputs if equation.primitive.multiple_results else [outputs]
-        known.update(zip(equation.outvars, outputs, strict=True))
-    return read(jaxpr.outvars)
-
-
-def _size(variable: Any) -> int:
-    return math.prod(getattr(variable.aval, "shape", ()))
-
-
-def largest_array(jaxpr: Jaxpr) -> int:
-    """The number of values in the largest array that the function computes."""
-    own = (_size(variable) for equation in jaxpr.eqns for variable in equation.outvars)
-    inner = (largest_array(j) for equation in jaxpr.eqns for j in jaxprs_in_params(equation.params))
-    return max([1, *own, *inner])

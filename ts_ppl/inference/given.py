@@ -31,6 +31,10 @@ def read_draws(problem: Problem, draws: Mapping[str, Any], most: int | None) -> 
             if site.kind == "deterministic" and (absent := sorted(site.parents & set(latents) - set(draws))):
                 raise DataError(f"Site {name!r} is derived, so it cannot be held. Pass draws of {absent}.")
             continue
+        if site.discrete:
+            raise DataError(
+                f"Site {name!r} is discrete, so it is summed over its prior. Leave it out of draws=."
+            )
         array = as_numbers(draws[name])
         if array is None or not array.ndim or array.shape[1:] != site.shape or not len(array):
             got = "values that are not numbers" if array is None else f"shape {array.shape}"
@@ -57,9 +61,4 @@ def weigh_draws(
     else:
         points = prior_points(target, members, len(next(iter(draws.values()))), rng, draws)
     log_weights, values = target.with_values(members, points)
-    return [
-        weigh(target, member, points[i], values[i].copy(), log_weights[i], given=True)
-        if np.isfinite(log_weights[i]).any()
-        else None
-        for i, member in enumerate(members)
-    ]
+    return weigh(target, members, points, values, log_weights, given=True)

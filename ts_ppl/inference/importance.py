@@ -7,6 +7,7 @@ import numpy as np
 from ts_ppl.inference.modes import INCOMPLETE, Modes
 from ts_ppl.inference.proposal import Mixture, normalised, standard_draws
 from ts_ppl.inference.sample import Sample
+from ts_ppl.inference.smoothing import smoothed
 from ts_ppl.inference.target import Target
 
 METHOD = "weighted"
@@ -16,35 +17,48 @@ _LEAST_ESS = 100
 _EVEN = 5
 
 
+@np.errstate(invalid="ignore")
 def weigh(
     target: Target,
-    member: int,
+    members: np.ndarray,
     points: np.ndarray,
     values: np.ndarray,
     log_weights: np.ndarray,
     *,
     given: bool,
-) -> Sample:
-    """The sample with its diagnostics. The weights of ``given`` draws are left as they are, not smoothed."""
-    from arviz_stats.base import array_stats
+) -> list[Sample | None]:
+    """Each member's sample with its diagnostics; None if no draw is possible.
 
-    weights, pareto_k = normalised(log_weights), np.nan
+    The weights of ``given`` draws are left as they are, not smoothed.
+    """
+    raw = normalised(log_weights.T).T
+    weights, pareto_k = smoothed(raw)
+    for i in np.flatnonzero(np.isinf(log_weights.min(1)) & np.isfinite(raw[:, 0])):
+        possible = np.isfinite(log_weights[i])  # the tail is a share of these draws alone
+        weights[i] = 0.0
+        (weights[i, possible],), (pareto_k[i],) = smoothed(raw[None, i, possible])
+    weights = raw if given else weights
     # Smoothing can hide the one large weight that shows a missed region, so the raw weights are judged too.
-    ess, largest, possible = 1 / (weights**2).sum(), weights.max(), np.isfinite(log_weights)
-    if possible.sum() >= 25 and (log_weights >= log_weights.max() - 1e-9).sum() < 5:  # else no tail to fit
-        with np.errstate(all="ignore"):
-            smoothed, pareto_k = array_stats.psislw(-log_weights[possible])  # it negates its input
-        if not given and np.isfinite(smoothed.max()):
-            weights[possible] = normalised(smoothed)
-    ess, reason = min(ess, 1 / (weights**2).sum()), ""
-    if ess < _LEAST_ESS:
-        reason = f"The weights have collapsed: {len(weights):,} draws are worth {ess:.1f} independent ones."
-    elif pareto_k > _WORST_K and largest * ess > _EVEN:
-        reason = f"A few draws carry too much of the weight (Pareto k is {pareto_k:.2f}, above {_WORST_K})."
-    if reason:
-        reason += " Pass more draws, or leave out draws= so that they adapt." if given else " Try ts.nuts."
-    diagnostics = {"pareto_k": float(pareto_k), "largest_weight": float(largest)}
-    return Sample(target, member, METHOD, points, values, weights, ess, diagnostics, reason)
+    sizes = 1 / np.maximum(np.vecdot(raw, raw), np.vecdot(weights, weights))
+    samples: list[Sample | None] = []
+    for i, (ess, k, largest) in enumerate(np.column_stack([sizes, pareto_k, raw.max(1)]).tolist()):
+        reason = ""
+        if ess < _LEAST_ESS:
+            reason = (
+                f"The weights have collapsed: {raw.shape[1]:,} draws are worth {ess:.1f} independent ones."
+            )
+        elif k > _WORST_K and largest * ess > _EVEN:
+            reason = f"A few draws carry too much of the weight (Pareto k is {k:.2f}, above {_WORST_K})."
+        if reason:
+            reason += (
+                " Pass more draws, or leave out draws= so that they adapt." if given else " Try ts.nuts."
+            )
+        arrays = points[i] if given else points[i].copy(), values[i].copy(), weights[i].copy()
+        sample = Sample(
+            target, members[i], METHOD, *arrays, ess, {"pareto_k": k, "largest_weight": largest}, reason
+        )
+        samples.append(sample if ess > 0 else None)
+    return samples
 
 
 def _quality(sample: Sample) -> tuple[bool, float]:
@@ -73,20 +87,20 @@ def adapt(
             break
         count = num_draws or (2048 if thrifty and target.dimension <= 4 else 4096) * 2 ** min(number // 2, 2)
         standard, pending = standard_draws(count, target.dimension, rng), list(proposals)
-        share = max(2**21 // (count * target.dimension), 1)
+        share = max(2**18 // (count * target.dimension), 1)
         for part in (pending[start : start + share] for start in range(0, len(pending), share)):
             with np.errstate(all="ignore"):
                 points, log_proposal = map(
-                    np.stack, zip(*(proposals[i].draw(standard) for i in part), strict=True)
+                    np.stack, zip(*(proposals[i].draw(*standard) for i in part), strict=True)
                 )
                 heights, values = target.with_values(members[part], points)
                 log_weights = np.where(np.isfinite(log_proposal), heights - log_proposal, -np.inf)
-            for row, i in enumerate(part):
+            samples = weigh(target, members[part], points, values, log_weights, given=False)
+            for row, (i, sample) in enumerate(zip(part, samples, strict=True)):
                 proposal, old = proposals.pop(i), best[i]
-                if not np.isfinite(log_weights[row]).any():
+                if sample is None:
                     continue
-                own = points[row].copy(), values[row].copy(), log_weights[row]
-                sample = best[i] = weigh(target, members[i], *own, given=False)
+                best[i] = sample
                 idle[i] = 0 if old is None or sample.ess > 1.2 * old.ess else idle[i] + 1
                 if _is_good(sample, number):
                     continue

@@ -24,16 +24,24 @@ class Peak:
     sd: np.ndarray
     reason: str
 
-    def direction(self, entry: int) -> np.ndarray:
-        """The step of one standard error that changes the entry most."""
-        return self.frame @ self.slopes[:, entry] / (self.sd[entry] if self.sd[entry] > 0 else np.inf)
 
-    def limits(self, ends: np.ndarray, z: float) -> np.ndarray:
-        """The interval (2, entries) from the values ``z`` standard errors to either side."""
-        plain = self.values + np.array([[-z], [z]]) * self.sd
-        # A derived quantity that turns back within the interval gets the plain, symmetric one.
-        usable = np.isfinite(self.sd) & (ends[0] <= self.values) & (self.values <= ends[1])
-        return ends if usable.all() else np.clip(np.where(usable, ends, plain), *_bounds(self.target))
+@np.errstate(all="ignore")
+def wald_limits(peaks: list[Peak], z: float) -> np.ndarray:
+    """Limits (P, 2, entries) for peaks of one target: symmetric in unconstrained space, so inside the support."""
+    target, parts = peaks[0].target, ("member", "point", "frame", "values", "slopes", "sd")
+    members, points, frames, values, slopes, sd = (np.array([getattr(p, n) for p in peaks]) for n in parts)
+    # For each entry, the step of z standard errors that changes it most.
+    steps = z * (frames @ slopes).mT / np.where(sd > 0, sd, np.inf)[..., None]
+    ends = np.empty((len(peaks), 2, sd.shape[1]))
+    for start in range(0, sd.shape[1], 16):
+        part = slice(start, start + 16)
+        around = points[:, None] + np.concatenate([-steps[:, part], steps[:, part]], 1)
+        found = target.with_values(members, around, slice(2 + part.stop))[1][..., part]
+        ends[..., part] = found.reshape(len(peaks), 2, -1, found.shape[-1]).diagonal(0, 2, 3)
+    # A derived quantity that turns back within the interval gets the plain, symmetric one.
+    usable = (np.isfinite(sd) & (ends[:, 0] <= values) & (values <= ends[:, 1]))[:, None]
+    plain = np.clip(values[:, None] + np.array([[-z], [z]]) * sd[:, None], *_bounds(target))
+    return np.where(usable, ends, plain)
 
 
 def _bounds(target: Target) -> list[np.ndarray]:

@@ -11,7 +11,7 @@ from ts_ppl.errors import ModelError, ReliabilityWarning
 from ts_ppl.estimate import Estimate, Intervals
 from ts_ppl.inference.climb import Climbers, ascend
 from ts_ppl.inference.driver import check_dimension, describe_doubts, solve_each
-from ts_ppl.inference.information import Peak, examine
+from ts_ppl.inference.information import Peak, examine, wald_limits
 from ts_ppl.inference.modes import find_modes
 from ts_ppl.inference.target import Target, target_shapes
 from ts_ppl.labels import unflatten
@@ -32,7 +32,7 @@ def mle(problem: Problem | Batch, *, seed: Seed = 0) -> Estimate:
     """
     rng = generator(seed)
     solve = functools.partial(_solve, rng=rng)
-    bound, labels, peaks, invalid = solve_each(problem, "MLE", solve, gradient=True, draws=256, most=1024)
+    bound, labels, peaks, invalid = solve_each(problem, "MLE", solve, gradient=True)
     shapes, count = target_shapes(bound), 1 if labels is None else len(labels)
     entries = sum(bound.sites[name].size for name in shapes)
 
@@ -103,18 +103,11 @@ def _solve(group: Group, members: np.ndarray, rng: np.random.Generator) -> list[
 
 
 def _wald(peaks: dict[int, Peak], z: float) -> dict[int, np.ndarray]:
-    """Limits (2, entries) by position. They are symmetric in unconstrained space, so inside the support."""
+    """Limits (2, entries) by position."""
     by_target: dict[Target, list[int]] = {}
     for row, peak in peaks.items():
         by_target.setdefault(peak.target, []).append(row)
     limits: dict[int, np.ndarray] = {}
     for target, rows in by_target.items():
-        own = [peaks[row] for row in rows]
-        members, points = np.array([p.member for p in own]), np.stack([p.point for p in own])
-        ends = np.empty((len(own), 2, len(own[0].values)))
-        for entry in range(ends.shape[-1]):
-            reach = z * np.stack([p.direction(entry) for p in own])
-            around = np.stack([points - reach, points + reach], 1)
-            ends[..., entry] = target.with_values(members, around)[1][..., entry]
-        limits |= {row: peak.limits(both, z) for row, peak, both in zip(rows, own, ends, strict=True)}
+        limits |= zip(rows, wald_limits([peaks[row] for row in rows], z), strict=True)
     return limits

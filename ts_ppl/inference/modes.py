@@ -13,6 +13,7 @@ INCOMPLETE = "The search kept finding new modes, so some are probably missing. N
 _ROUNDS = ((64, 6), (1024, 24), (4096, 48), (8192, 96))
 _NEGLIGIBLE = 14.0  # in log mass: about one in a million
 _MOST_MODES = 64
+_SAMPLE = 48
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,6 +24,7 @@ class Modes:
     log_masses: np.ndarray  # by Laplace's approximation, relative to the first
     fallback: Climbers  # the best starts, with the prior's spread as their frames
     complete: bool = True  # false if the last round still found modes that matter
+    single: bool = False  # did the first round find one smooth mode, and no other however slight?
 
     @property
     def possible(self) -> bool:
@@ -31,8 +33,10 @@ class Modes:
     @property
     def anchors(self) -> Climbers:
         """The peaks; without any, the best start, if the data are possible there."""
+        if len(self.peaks):
+            return self.peaks
         best = np.argmax(self.fallback.heights)
-        return self.peaks if len(self.peaks) else self.fallback[best : best + self.possible]
+        return self.fallback[best : best + self.possible]
 
     @property
     def substantial(self) -> int:
@@ -41,6 +45,8 @@ class Modes:
 
 def _distinct(ends: Climbers) -> tuple[Climbers, np.ndarray]:
     """One climber for each maximum, with its relative log mass, the heaviest first."""
+    if len(ends) == 1 and ends.converged[0]:
+        return ends, np.zeros(1)
     volumes = np.linalg.slogdet(ends.frames)[1]
     left = np.flatnonzero(np.isfinite(ends.heights + volumes))
     left = left[np.lexsort((-ends.heights[left], ~ends.converged[left]))]
@@ -63,6 +69,7 @@ def _round(
     count: int,
     guess: np.ndarray | None,
     rng: np.random.Generator,
+    merging: bool,
 ) -> tuple[list[Climbers], list[Climbers]]:
     """For each member, its starts and the maxima that they reach."""
     points, heights, spread = candidates(target, members, draws, rng)
@@ -75,7 +82,7 @@ def _round(
     frames = np.repeat(spread[:, None] * np.eye(target.dimension), count, axis=0)
     flat = (np.repeat(members, count), points.reshape(-1, target.dimension), heights.ravel())
     starts = Climbers(*flat, frames, np.zeros(len(frames), bool))
-    ends = newton(target, starts, hopeless=2 * _NEGLIGIBLE)
+    ends = newton(target, starts, hopeless=2 * _NEGLIGIBLE, merging=merging)
 
     # One more start for each data set, beyond any valley that can be seen from its highest point so far.
     tops = np.where(ends.converged, ends.heights, -np.inf).reshape(-1, count).argmax(1)
@@ -166,7 +173,31 @@ def find_modes(
     guess: np.ndarray | None = None,
     negligible: float = _NEGLIGIBLE,
 ) -> list[Modes]:
-    """The modes of each member. ``guess`` (P, dimension) is one more place to start from."""
+    """The modes of each member. ``guess`` (P, dimension) is one more place to start from.
+
+    Most of the work goes on climbs from remote starts. So if each of a random sample of many members has one
+    smooth mode, the others' climbs stop once they are seen to be on the slopes of a mode that is known.
+    """
+    if len(members) < 3 * _SAMPLE:
+        return _searched(target, members, rng, guess, negligible, False)
+    sample, found = rng.permutation(len(members)) < _SAMPLE, {}
+    for part in (np.flatnonzero(sample), np.flatnonzero(~sample)):
+        plain = bool(found) and all(own.single for own in found.values())
+        own = None if guess is None else guess[part]
+        found |= zip(
+            part.tolist(), _searched(target, members[part], rng, own, negligible, plain), strict=True
+        )
+    return [found[i] for i in range(len(members))]
+
+
+def _searched(
+    target: Target,
+    members: np.ndarray,
+    rng: np.random.Generator,
+    guess: np.ndarray | None,
+    negligible: float,
+    plain: bool,
+) -> list[Modes]:
     found: dict[int, Modes] = {}
     pending = np.arange(len(members))
     # A climb costs the cube of the dimension, so large models get fewer.
@@ -176,11 +207,16 @@ def find_modes(
         share = max(2**22 // (draws * target.dimension), 1)
         for part in np.split(pending, range(share, len(pending), share)):
             first_guess = None if number or guess is None else guess[part]
-            for i, starts, ends in zip(
-                part.tolist(), *_round(target, members[part], draws, count, first_guess, rng), strict=True
-            ):
+            merging = plain and not number
+            climbs = _round(
+                target, members[part], draws, min(count, 5) if merging else count, first_guess, rng, merging
+            )
+            for i, starts, ends in zip(part.tolist(), *climbs, strict=True):
                 before = found.get(i)
                 peaks, masses = _distinct(Climbers.join([before.peaks, ends]) if before else ends)
+                if before is None and len(peaks) == 1:
+                    found[i] = Modes(peaks, masses, starts, single=bool(peaks.converged[0]))
+                    continue
                 if before is None:
                     again = peaks.converged.sum() > 1
                 else:

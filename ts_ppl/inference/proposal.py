@@ -16,14 +16,18 @@ def _freedom(dimension: int) -> float:
     return 4.0 + dimension / 2
 
 
-def standard_draws(count: int, dimension: int, rng: np.random.Generator) -> np.ndarray:
-    """Standard t draws (count, dimension) from scrambled Sobol points, which beat independent ones."""
+def standard_draws(count: int, dimension: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    """Standard t draws (count, dimension) and their log density up to a constant.
+
+    They come from scrambled Sobol points, which beat independent ones.
+    """
     from scipy.special import chdtri, ndtri
     from scipy.stats import qmc
 
     levels = qmc.Sobol(dimension + 1, rng=rng).random_base2(math.ceil(math.log2(count)))[:count] + 2.0**-31
     freedom = _freedom(dimension)
-    return ndtri(levels[:, 1:]) * np.sqrt(freedom / chdtri(freedom, levels[:, :1]))
+    draws = ndtri(levels[:, 1:]) * np.sqrt(freedom / chdtri(freedom, levels[:, :1]))
+    return np.asfortranarray(draws), -(freedom + dimension) / 2 * np.log1p((draws**2).sum(1) / freedom)
 
 
 def normalised(log_weights: np.ndarray) -> np.ndarray:
@@ -57,7 +61,7 @@ class Mixture:
     @classmethod
     def around(cls, modes: Modes) -> "Mixture":
         # The root evens out the shares: a light mode far away matters more to the mean than its mass says.
-        shares = normalised(modes.log_masses / 2) if len(modes.peaks) else np.ones(1)
+        shares = normalised(modes.log_masses / 2) if len(modes.peaks) > 1 else np.ones(1)
         return cls(shares, modes.anchors.points, modes.anchors.frames)
 
     @cached_property
@@ -73,8 +77,10 @@ class Mixture:
         heights = np.log(self.shares) - np.linalg.slogdet(self.frames)[1]
         return heights[:, None] - (freedom + dimension) / 2 * np.log(1 + squares / freedom), squares
 
-    def draw(self, standard: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Points (S, d) from standard draws, and their log density up to a constant."""
+    def draw(self, standard: np.ndarray, log_density: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Points (S, d) and their log density up to a constant, from standard draws and theirs."""
+        if len(self.shares) == 1:
+            return (self.frames[0] @ standard.T + self.centres.T).T, log_density
         counts = np.diff(np.round(np.cumsum(self.shares) * len(standard)).astype(int), prepend=0)
         used = counts > 0
         actual = Mixture(counts[used] / len(standard), self.centres[used], self.frames[used])

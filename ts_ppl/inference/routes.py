@@ -1,7 +1,7 @@
 """``weighted``, ``nuts`` and ``posterior``: the three routes to a Posterior."""
 
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -9,7 +9,7 @@ import numpy as np
 
 from ts_ppl.errors import DataError, ModelError, ReliabilityWarning
 from ts_ppl.inference.chains import Settings, run_nuts
-from ts_ppl.inference.driver import check_count, check_dimension, describe_doubts, solve_each
+from ts_ppl.inference.driver import check_count, check_dimension, describe_doubts, draw_width, solve_each
 from ts_ppl.inference.given import read_draws, weigh_draws
 from ts_ppl.inference.importance import adapt
 from ts_ppl.inference.modes import Modes, find_modes, without_search
@@ -17,6 +17,7 @@ from ts_ppl.inference.result import Posterior
 from ts_ppl.inference.sample import Sample
 from ts_ppl.inference.starts import near_estimate
 from ts_ppl.inference.target import Target
+from ts_ppl.limits import require_memory
 from ts_ppl.model.batch import Batch, Group, as_batch, warn_invalid
 from ts_ppl.model.obstacles import likelihood_obstacle
 from ts_ppl.model.problem import Problem
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
 _MOST_CLIMBED = 200  # free parameters
 _MOST_DRAWS = 2**24
 _KEPT_VALUES = 2**25  # in all the draws that a batch keeps: 256 MB
+_LEAST_KEPT = 128
 
 
 def weighted(
@@ -55,16 +57,16 @@ def weighted(
         count = len(next(iter(given.values())))
         return _collect(problem, "weighted", lambda g, m: weigh_draws(g, m, given, rng), False, count)
 
-    def solve(group: Group, members: np.ndarray) -> list[Sample | None]:
+    def solve(group: Group, members: np.ndarray) -> Iterator[Sample | None]:
         check_dimension(group.problem, _MOST_CLIMBED, "ts.weighted")
         target = Target(group)
         if target.uses_gradient and likelihood_obstacle(group.problem, gradient=True):
             target = replace(target, differentiable=False)
-        return adapt(
-            target, members, find_modes(target, members, rng), num_draws, rng, 5, _is_large(problem, group)
-        )
+        modes = find_modes(target, members, rng)
+        for part in _parts(group, len(members), num_draws):
+            yield from adapt(target, members[part], modes[part], num_draws, rng, 5, _is_large(problem, group))
 
-    return _collect(problem, "weighted", solve, False, num_draws or 4096)
+    return _collect(problem, "weighted", solve, False, num_draws or 4096, lazy=True)
 
 
 def nuts(
@@ -121,7 +123,7 @@ def posterior(
         check_count("num_draws", num_draws, 32, _MOST_DRAWS)
     estimates = {} if estimator is None else _estimates(problem, estimator)
 
-    def solve(group: Group, members: np.ndarray) -> list[Sample | None]:
+    def solve(group: Group, members: np.ndarray) -> Iterator[Sample | None]:
         target, guess = Target(group), None
         own = {
             name: value[group.rows[members]]
@@ -132,13 +134,21 @@ def posterior(
             guess = near_estimate(target, members, own, rng)
         modes = _search(target, members, rng, guess)
         patience = 3 if target.dimension <= 20 else 1 if target.dimension <= _MOST_CLIMBED else 0
-        samples = adapt(target, members, modes, num_draws, rng, patience, _is_large(problem, group))
-        for i, (sample, found) in enumerate(zip(samples, modes, strict=True)):
-            if found.possible and (sample is None or (sample.reason and found.complete)):
-                samples[i] = _better(sample, run_nuts(target, members[i], found, Settings(), rng))
-        return samples
+        for part in _parts(group, len(members), num_draws):
+            samples = adapt(
+                target, members[part], modes[part], num_draws, rng, patience, _is_large(problem, group)
+            )
+            for member, sample, found in zip(members[part], samples, modes[part], strict=True):
+                failed = found.possible and (sample is None or (sample.reason and found.complete))
+                yield _better(sample, run_nuts(target, member, found, Settings(), rng)) if failed else sample
 
-    return _collect(problem, "posterior", solve, True, num_draws or 4096)
+    return _collect(problem, "posterior", solve, True, num_draws or 4096, lazy=True)
+
+
+def _parts(group: Group, count: int, num_draws: int | None) -> Iterator[slice]:
+    """Runs of members whose draws can be held at once."""
+    share = max(2**22 // ((num_draws or 4096) * draw_width(group.problem)), 1)
+    return (slice(start, start + share) for start in range(0, count, share))
 
 
 def _is_large(source: Problem | Batch, group: Group) -> bool:
@@ -183,24 +193,34 @@ def _estimates(source: Problem | Batch, estimator: "Estimator") -> dict[str, np.
 def _collect(
     source: Problem | Batch,
     description: str,
-    solve: Callable[[Group, np.ndarray], Sequence[Sample | None]],
+    solve: Callable[[Group, np.ndarray], Iterable[Sample | None]],
     gradient: bool,
     draws: int,
     most: int = 256,
+    lazy: bool = False,
 ) -> Posterior:
+    """A ``lazy`` solver bounds the draws that it holds by itself, so it may be given many more members."""
+    bound, groups, labels, _ = as_batch(source)
+    # One data set's draws exist several times over while they are weighted. The others' are thinned.
+    width, count = draw_width(groups[0].problem if groups else bound), 1 if labels is None else len(labels)
+    require_memory(
+        8 * width * (6 * draws + count * min(draws, _LEAST_KEPT)) + 4096 * count,
+        f"Keeping draws of {width:,} numbers each, {draws:,} at a time, for {count:,} data sets",
+        "Ask for fewer draws, name fewer sites with @ts.simulator(targets=[...]), or split the batch.",
+    )
+
     def kept(sample: Sample | None) -> Sample | None:
         if sample is None or not isinstance(source, Batch):
             return sample
         width = sample.points.shape[1] + sample.values.shape[1] + len(sample.stats) + 1
-        return sample.thinned(max(_KEPT_VALUES // (len(source) * width), 128, sample.chains))
+        return sample.thinned(max(_KEPT_VALUES // (len(source) * width), _LEAST_KEPT, sample.chains))
 
     problem, labels, samples, invalid = solve_each(
         source,
         description,
-        lambda g, m: [kept(s) for s in solve(g, m)],
+        lambda g, m: map(kept, solve(g, m)),
         gradient=gradient,
-        draws=draws,
-        most=most,
+        **({} if lazy else {"draws": draws, "most": most}),
     )
     if labels is not None:
         warn_invalid(invalid, labels)

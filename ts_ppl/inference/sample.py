@@ -1,7 +1,7 @@
 """One data set's weighted draws, with their summaries and diagnostics."""
 
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import numpy as np
 
@@ -10,6 +10,11 @@ from ts_ppl.inference.target import Target
 # The usual intervals are worked out from all the draws before any are dropped.
 _PROBS = (0.0, 0.5, 0.68, 0.8, 0.89, 0.9, 0.94, 0.95, 0.98, 0.99)
 _LEVELS = sorted({round((1 + sign * prob) / 2, 12) for prob in _PROBS for sign in (-1, 1)})
+
+
+@lru_cache(maxsize=8)
+def _shuffled(count: int) -> np.ndarray:
+    return np.random.default_rng(0).permutation(count)
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,33 +47,39 @@ class Sample:
     def moments(self) -> tuple[np.ndarray, np.ndarray]:
         """The mean and the standard deviation of each entry."""
         # Impossible draws may hold NaN, and centring keeps the digits of values such as 1e9 + x.
-        live, origin = self.weights > 0, self.values[self.weights.argmax()]
+        (columns, weights), origin = self._live(), self.values[self.weights.argmax()]
         with np.errstate(all="ignore"):
-            weights, centred = self.weights[live], self.values[live] - origin
-            shift = weights @ centred
-            return origin + shift, np.sqrt(weights @ (centred - shift) ** 2)
+            centred = columns - origin[:, None]
+            shift = centred @ weights
+            return origin + shift, np.sqrt((centred - shift[:, None]) ** 2 @ weights)
+
+    def _live(self) -> tuple[np.ndarray, np.ndarray]:
+        """The draws that have weight, as (entries, S), and their weights."""
+        columns, live = np.ascontiguousarray(self.values.T), self.weights > 0
+        return (columns, self.weights) if live.all() else (columns.compress(live, 1), self.weights[live])
 
     def quantiles(self, levels: list[float]) -> np.ndarray:
         """For each level and entry, the least draw at which the cumulative weight reaches the level."""
         levels = [round(level, 12) for level in levels]
         if all(level in self.known for level in levels):
             return np.stack([self.known[level] for level in levels])
-        live = self.weights > 0
-        columns, weights = np.ascontiguousarray(self.values[live].T), self.weights[live]
-        order = columns.argsort(1)
-        reached = weights[order].cumsum(1)
-        ranks = np.stack([(reached[:, :-1] < level - 1e-12).sum(1) for level in levels], 1)
-        return np.take_along_axis(columns, np.take_along_axis(order, ranks, 1), 1).T
+        return self._quantiles(np.array(levels))
+
+    def _quantiles(self, levels: np.ndarray) -> np.ndarray:
+        columns, weights = self._live()
+        found = np.empty((len(levels), len(columns)))
+        for entry, (column, order) in enumerate(zip(columns, columns.argsort(1), strict=True)):
+            found[:, entry] = column[order[weights.take(order[:-1]).cumsum().searchsorted(levels - 1e-12)]]
+        return found
 
     def resampled(self, count: int) -> np.ndarray:
         """The indices of ``count`` equally weighted draws. Chains keep their order."""
         if self.chains:
             return np.arange(count) * len(self.weights) // count
-        rng = np.random.default_rng(self.member)
         # Shuffled first: a regular stride through quasi-random points would cover only part of the space.
-        order = rng.permutation(np.flatnonzero(self.weights))
-        reached = self.weights[order].cumsum()
-        return order[np.searchsorted(reached, (np.arange(count) + 0.5) / count * reached[-1])]
+        order = _shuffled(len(self.weights))
+        reached = self.weights.take(order).cumsum()
+        return order.repeat(np.diff((reached * (count / reached[-1]) + 0.5).astype(int), prepend=0))
 
     def thinned(self, count: int) -> "Sample":
         """At most ``count`` draws, with the moments and the usual quantiles of all of them."""
@@ -78,11 +89,11 @@ class Sample:
         kept = self.resampled(count)
         thin = replace(
             self,
-            points=self.points[kept],
-            values=self.values[kept],
-            weights=np.full(count, 1 / count),
+            points=self.points.take(kept, 0),
+            values=self.values.take(kept, 0),
+            weights=np.broadcast_to(1 / count, count),
             stats={name: record[kept] for name, record in self.stats.items()},
-            known=dict(zip(_LEVELS, self.quantiles(_LEVELS), strict=True)),
+            known=dict(zip(_LEVELS, self._quantiles(np.array(_LEVELS)), strict=True)),
         )
         vars(thin)["moments"] = self.moments
         return thin

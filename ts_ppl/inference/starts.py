@@ -76,9 +76,9 @@ def prior_points(
     shape = (len(members), count)
     parts = [key_words(rng, count), rng.uniform(-2, 2, (count, target.dimension))]
     parts += [flatten(given, shapes_of(program, [name])) for name in given]
-    seeds = np.concatenate(
-        [np.broadcast_to(part, (*shape, part.shape[-1])) for part in parts], -1, dtype=float
-    )
+    own = np.broadcast_shapes(*(part.shape[:-1] for part in parts))
+    seeds = np.concatenate([np.broadcast_to(part, (*own, part.shape[-1])) for part in parts], -1, dtype=float)
+    seeds = np.broadcast_to(seeds, (*shape, seeds.shape[-1]))
     drawn = tuple(name for name in drawable(program) if name not in given)
     return evaluate(_complete, target.group, members, seeds, tuple(given), drawn, target.free, light=True)
 

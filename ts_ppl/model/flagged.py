@@ -38,7 +38,14 @@ class _Left(dist.LeftCensoredDistribution):
 
 class _Right(dist.RightCensoredDistribution):
     def log_prob(self, value: Any) -> Any:
-        return _one_sided(self, value, 1)
+        base = self.base_dist
+        if type(base) is not dist.Weibull:
+            return _one_sided(self, value, 1)
+        # The usual law of lifetimes. Its density and its survival share the one costly term.
+        log_age, shape = jnp.log(value), base.concentration
+        log_hazard = shape * (log_age - jnp.log(base.scale))  # cumulative
+        terms = jnp.where(self.censored, 0.0, jnp.log(shape) + log_hazard - log_age)
+        return terms - jnp.exp(log_hazard)
 
 
 class _Interval(dist.IntervalCensoredDistribution):

@@ -40,6 +40,12 @@ class Group:
     def fixed(self) -> dict[str, np.ndarray]:
         return {path: array for path, array in self.problem.inputs.items() if path not in self.varying}
 
+    @functools.cached_property
+    def on_device(self) -> dict[str, jax.Array]:
+        """``fixed``, sent once."""
+        with jax.enable_x64(True):
+            return jax.device_put(self.fixed)
+
     def inputs(self, i: int) -> dict[str, np.ndarray]:
         return self.fixed | {path: stack[i] for path, stack in self.stacks.items()}
 

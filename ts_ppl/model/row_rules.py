@@ -16,15 +16,16 @@ class SizeMatters(Exception):
     """Padding could change the result."""
 
 
-# The last row's repeats change neither an extreme nor the place where it first occurs.
-_UNAFFECTED = frozenset(
-    """abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e broadcast_in_dim cbrt ceil
-    clamp convert_element_type copy cos cosh device_put digamma div eq erf erf_inv erfc exp exp2 expm1 floor ge
-    gt igamma igamma_grad_a igammac integer_pow is_finite le lgamma log log1p logistic lt max min mul ne neg
-    nextafter not one_minus_square or polygamma pow reduce_precision regularized_incomplete_beta rem round rsqrt
-    select_n sign sin sinh sqrt square squeeze stack stop_gradient sub tan tanh transpose xor zeta
-    argmax argmin reduce_and reduce_max reduce_min reduce_or""".split()  # noqa: SIM905
+ELEMENTWISE = frozenset(
+    """abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil clamp
+    convert_element_type copy cos cosh digamma div eq erf erf_inv erfc exp exp2 expm1 floor ge gt igamma
+    igamma_grad_a igammac integer_pow is_finite le lgamma log log1p logistic lt max min mul ne neg nextafter
+    not or polygamma pow reduce_precision regularized_incomplete_beta rem round rsqrt select_n sign sin sinh
+    sqrt square stop_gradient sub tan tanh xor zeta""".split()  # noqa: SIM905
 )
+# The last row's repeats change neither an extreme nor the place where it first occurs.
+_EXTREMES = frozenset(["argmax", "argmin", "reduce_and", "reduce_max", "reduce_min", "reduce_or"])
+_UNAFFECTED = ELEMENTWISE | _EXTREMES | {"broadcast_in_dim", "device_put", "squeeze", "stack", "transpose"}
 _RUNNING = frozenset(["cumlogsumexp", "cummax", "cummin", "cumprod", "cumsum"])
 _ALONG = {"rev": "dimensions", "sort": "dimension", "split": "axis", "unstack": "axis"}
 _NEUTRAL = {"reduce_sum": 0, "reduce_prod": 1}
