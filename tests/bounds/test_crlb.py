@@ -307,3 +307,19 @@ def test_non_centred_effects_never_give_a_conditional_bound():
     for at in ({"tau": 1, "sd": 1}, {"tau": 1, "sd": 1, "z": [1, 2]}):
         with pytest.raises(ts.ModelError, match="random effects"):
             ts.crlb(groups.bind(np.zeros(40)), at)
+
+
+def test_a_mean_curve_from_odeint():
+    from jax.experimental.ode import odeint
+
+    times = np.linspace(0, 2, 6)
+
+    @ts.simulator
+    def decay(y):
+        rate = numpyro.sample("rate", dist.LogNormal())
+        numpyro.sample("y", dist.Normal(odeint(lambda z, _, r: -r * z, 1.0, times, rate), 0.1), obs=y)
+
+    bound = ts.crlb(decay.bind(np.ones(6)), {"rate": 0.7})
+    assert bound.variance["rate"] == pytest.approx(
+        0.01 / ((times * np.exp(-0.7 * times)) ** 2).sum(), rel=1e-4
+    )

@@ -171,3 +171,20 @@ def test_random_effects_are_refused():
 
     with pytest.raises(ts.ModelError, match="'effects' is a random effect"):
         ts.mle(hierarchy.bind(np.arange(10.0)))
+
+
+def test_the_mle_and_the_bound_agree_on_what_is_a_random_effect():
+    def model(y):
+        with numpyro.plate("groups", 2):
+            means = numpyro.sample("means", dist.Normal(0, 10))
+        numpyro.sample(
+            "y", dist.Normal(jnp.repeat(means, 20), numpyro.sample("sd", dist.HalfNormal(9))), obs=y
+        )
+
+    y, at = np.arange(40.0) % 25, {"means": [0, 1], "sd": 2}
+    fixed, nuisance = ts.simulator(model).bind(y), ts.simulator(model, targets=["sd"]).bind(y)
+    np.testing.assert_allclose(ts.mle(fixed).point["means"], y.reshape(2, 20).mean(1), rtol=1e-4)
+    assert ts.crlb(fixed, at).variance["sd"] == pytest.approx(4 / 80)
+    for method in (ts.mle, lambda problem: ts.crlb(problem, at)):
+        with pytest.raises(ts.ModelError, match="'means' is a random effect"):
+            method(nuisance)

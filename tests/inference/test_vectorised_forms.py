@@ -1,9 +1,12 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from arviz_stats.base import array_stats
+from scipy import special
 
 from ts_ppl.inference.lanes import run_in_lanes
+from ts_ppl.inference.smoothing import smoothed
 
 SPECIAL = np.array([0.0, 1.0, -1.0, 2.0, -2.0, 3.0, 0.5, -0.5, np.inf, np.nan])
 
@@ -43,6 +46,10 @@ def test_short_reductions_agree_with_the_library():
     np.testing.assert_allclose(*both_ways(lambda _, x: jax.nn.logsumexp(x), 0.0, x), atol=1e-14)
 
 
-def test_arviz_negates_the_log_weights_that_it_smooths():
-    log_weights = np.random.default_rng(0).normal(size=1000)
-    assert np.corrcoef(array_stats.psislw(-log_weights)[0], log_weights)[0, 1] > 0.99
+@pytest.mark.parametrize("count", [40, 2048])
+def test_smoothed_weights_agree_with_arviz(count):
+    log_weights = np.random.default_rng(0).normal(size=(4, count)) * np.array([[0.05], [1], [2], [6]])
+    weights, pareto_k = smoothed(special.softmax(log_weights, axis=1))
+    expected = array_stats.psislw(-log_weights)  # it negates its input
+    np.testing.assert_allclose(np.log(weights), expected[0], atol=1e-6)
+    np.testing.assert_allclose(pareto_k, expected[1], atol=1e-6)

@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from ts_ppl.bounds.effects import parameters
 from ts_ppl.bounds.information import Round, one_round
 from ts_ppl.bounds.point import Values
-from ts_ppl.bounds.regularity import INSTEAD, parameters
+from ts_ppl.bounds.regularity import INSTEAD
 from ts_ppl.errors import ModelError
 from ts_ppl.labels import Shapes, entry_names
 from ts_ppl.model.problem import Problem

@@ -6,7 +6,7 @@ observations with one and the same distribution share.
 """
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -14,10 +14,11 @@ import jax.numpy as jnp
 import numpy as np
 from numpyro.distributions.transforms import biject_to
 
-from ts_ppl.bounds.regularity import parameters
+from ts_ppl.bounds.effects import parameters
 from ts_ppl.bounds.scores import Checks, Cohort, distinct_values
 from ts_ppl.labels import unflatten
 from ts_ppl.model.execution import Trace
+from ts_ppl.model.operations import uses
 from ts_ppl.model.program import Program
 from ts_ppl.model.sites import Site
 
@@ -36,6 +37,16 @@ def _in_free_coordinates(site: Site) -> bool:
     return int(np.prod(site.free_shape or ())) != site.size
 
 
+def _linearised(function: Callable[[jax.Array], Any], origin: jax.Array, point: jax.Array) -> Any:
+    """``function`` to first order, for one that has derivatives in reverse mode alone, as ``odeint`` has."""
+    leaves, tree = jax.tree.flatten(function(origin))
+    moving = [i for i, leaf in enumerate(leaves) if jnp.issubdtype(jnp.result_type(leaf), jnp.floating)]
+    slopes = jax.jacrev(lambda own: list(map(jax.tree.leaves(function(own)).__getitem__, moving)))(origin)
+    for i, slope in zip(moving, slopes, strict=True):
+        leaves[i] = leaves[i] + slope @ (point - origin)
+    return tree.unflatten(leaves)
+
+
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def one_round(
     program: Program, reported: tuple[str, ...], inputs: Any, point: Mapping[str, Any], words: jax.Array
@@ -52,8 +63,21 @@ def one_round(
     def trace_at(coordinates: jax.Array, drawn: Mapping[str, Any]) -> Trace:
         return program.trace(inputs, unflatten(coordinates, shapes) | dict(drawn), free=free)  # type: ignore[arg-type]
 
-    # Only where one observation's distribution reads others do whole data sets have to be drawn.
+    def parts_at(coordinates: jax.Array, drawn: Mapping[str, Any]) -> Trace:
+        trace = trace_at(coordinates, drawn)
+        laws = {site.name: {"fn": trace[site.name]["fn"]} for site in data}
+        return laws | {name: {"value": trace[name]["value"]} for name in (*shapes, *reported)}
+
     names = {site.name for site in data}
+    only_reverse = uses(
+        jax.make_jaxpr(lambda own: jax.tree.leaves(parts_at(own, {})))(coordinates).jaxpr, "custom_vjp_call"
+    )
+
+    def near(moved: jax.Array, drawn: Mapping[str, Any]) -> Trace:
+        own = functools.partial(parts_at, drawn=drawn)
+        return _linearised(own, coordinates, moved) if only_reverse else own(moved)
+
+    # Only where one observation's distribution reads others do whole data sets have to be drawn.
     chained = any(site.parents & names for site in data)
     distinct, cohorts = sum(distinct_values(site, start) for site in data), Cohort.all_of(data, start)
     count = 8 if chained else int(np.clip(_EVALUATIONS // distinct, 4, 1024))
@@ -66,7 +90,7 @@ def one_round(
         rules = [c.rule(trace, count, words + np.uint32(i + 1)) for i, c in enumerate(cohorts)]
 
         def scored(coordinates: jax.Array) -> list[jax.Array]:
-            moved = trace_at(coordinates, drawn)
+            moved = near(coordinates, drawn)
             return [cohort.scored(moved, rule, trace) for cohort, rule in zip(cohorts, rules, strict=True)]
 
         parts = zip(cohorts, jax.jacfwd(scored)(coordinates), rules, strict=True)
@@ -82,7 +106,7 @@ def one_round(
         fisher, checks = of_data_set(words)
 
     def values(coordinates: jax.Array) -> dict[str, jax.Array]:
-        trace = trace_at(coordinates, {})
+        trace = near(coordinates, {})
         return {name: jnp.ravel(trace[name]["value"]).astype(float) for name in (*shapes, *reported)}
 
     inside = {name: jnp.all(supports[name](point[name])) for name in free}

@@ -1,13 +1,12 @@
-"""Which latent sites are the parameters of the bound, and which models have no bound."""
+"""Which models have no Cramér-Rao bound."""
 
 from weakref import WeakKeyDictionary
 
+from ts_ppl.bounds.effects import parameters, random_effects
 from ts_ppl.errors import ModelError
 from ts_ppl.model.data_arguments import reads_observations
 from ts_ppl.model.obstacles import likelihood_obstacle
 from ts_ppl.model.problem import Problem
-from ts_ppl.model.program import Program
-from ts_ppl.model.roles import local_sites
 from ts_ppl.model.sites import Site
 
 INSTEAD = "ts.assess measures an estimator's error without a bound."
@@ -15,15 +14,6 @@ _MAX_ENTRIES = 2_000
 _MAX_SCORES = 100_000_000  # observations times parameters; four nodes of each are held at once, in 3 GB
 
 _checked: WeakKeyDictionary[Problem, str | None] = WeakKeyDictionary()
-
-
-def parameters(program: Program) -> list[Site]:
-    """The latent sites, without predictions: draws that depend on other sites and reach no data."""
-    reaching = set().union(*(site.parents for site in program.of_kind("data", "factor")))
-    for site in reversed(program.latents):
-        if site.name in reaching:
-            reaching |= site.parents
-    return [site for site in program.latents if site.name in reaching or not site.parents]
 
 
 def _site_obstacle(site: Site) -> str | None:
@@ -47,35 +37,14 @@ def _site_obstacle(site: Site) -> str | None:
     return None
 
 
-def _random_effect(problem: Problem) -> Site | None:
-    """A latent site that the likelihood of the other parameters would have to integrate out."""
-    program = problem.program
-    sites = parameters(program)
-    names = {site.name for site in sites}
-    read = set().union(*(site.parents for site in program.of_kind("data")))
-    size = sum(site.size for site in program.of_kind("data"))
-    # With ten observations each and a fixed prior, group means count as parameters.
-    local = {site.name for site in local_sites(program) if not site.joint and 10 * site.size > size} & names
-    reported = set(problem.targets).union(
-        *(site.parents for site in program.of_kind("deterministic") if site.name in problem.targets)
-    )
-    for site in sites:
-        has_hyperparameter = bool((site.parents & names) - read - {site.name})
-        per_row = site.scanned or (site.name in local and local != names)
-        per_group = any(site.dims) and site.name not in reported
-        if has_hyperparameter or per_row or per_group:
-            return site
-    return None
-
-
 def _obstacle(problem: Problem) -> str | None:
     program = problem.program
     for site in program.of_kind("data", "factor"):
         if reason := _site_obstacle(site):
             return f"Site {site.name!r} {reason}"
-    if effect := _random_effect(problem):
+    if effects := random_effects(problem):
         return (
-            f"Site {effect.name!r} is a random effect or a local latent. The Cramér-Rao bound needs the "
+            f"Site {effects[0].name!r} is a random effect or a local latent. The Cramér-Rao bound needs the "
             "marginal likelihood, as a bound that held it fixed would answer another question. Integrate it "
             f"out in the model (with a mixture or a multivariate normal, say). {INSTEAD}"
         )

@@ -16,8 +16,9 @@ from jax.extend.core import ClosedJaxpr
 from jax.interpreters.partial_eval import dce_jaxpr_consts
 
 from ts_ppl.devices import has_accelerator
-from ts_ppl.inference.lanes import has_loop, largest_array, run_in_lanes
+from ts_ppl.inference.lanes import run_in_lanes
 from ts_ppl.model.batch import Group
+from ts_ppl.model.operations import largest_array, uses
 from ts_ppl.model.program import Program
 
 # kernel(program, inputs, point, *options) maps one flat point to one flat vector.
@@ -62,7 +63,7 @@ def _compiled(
     gathered = sum(kind.size for path, kind in own.items() if path in varying)
     # Several points to a tile, so that they share the work that depends on the data alone.
     least = next(n for n in (_TILE, _TILE // 2, 1) if n == 1 or size * n <= _MOST_VALUES)
-    together = light or has_accelerator() or has_loop(traced.jaxpr)
+    together = light or has_accelerator() or uses(traced.jaxpr, "scan", "while")
 
     def of_tile(fixed: Any, own: Any, points: Any) -> Any:
         if light or has_accelerator():

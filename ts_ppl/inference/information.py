@@ -193,5 +193,6 @@ def _diagnose(
         )
     return (
         f"The information matrix is singular: the likelihood is flat in {named(loose)}, so the estimate is "
-        "not identified or is infinite. Fix or remove a parameter, or use ts.posterior."
+        "not identified or is infinite. Fix or remove a parameter, integrate out any random effects, "
+        "or use ts.posterior."
     )

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, Literal
 
 from ts_ppl.inference import elementary
 from ts_ppl.model.row_rules import ELEMENTWISE
@@ -111,18 +111,3 @@ def run_in_lanes(traced: ClosedJaxpr, shared: Sequence[Any], points: Any) -> Any
     if not found.has_lanes:
         return jnp.broadcast_to(found.array, (len(points), *np.shape(found.array)))
     return jnp.moveaxis(found.array, -1, 0)
-
-
-def _equations(jaxpr: Jaxpr) -> list[Any]:
-    inner = (_equations(j) for equation in jaxpr.eqns for j in jaxprs_in_params(equation.params))
-    return [*jaxpr.eqns, *(equation for own in inner for equation in own)]
-
-
-def largest_array(jaxpr: Jaxpr) -> int:
-    """The number of values in the largest array that the function computes."""
-    results = (variable.aval for equation in _equations(jaxpr) for variable in equation.outvars)
-    return max([1, *(math.prod(getattr(kind, "shape", ())) for kind in results)])
-
-
-def has_loop(jaxpr: Jaxpr) -> bool:
-    return any(equation.primitive.name in ("scan", "while") for equation in _equations(jaxpr))

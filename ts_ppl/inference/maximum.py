@@ -7,6 +7,7 @@ from statistics import NormalDist
 import numpy as np
 import pandas as pd
 
+from ts_ppl.bounds.effects import random_effects
 from ts_ppl.errors import ModelError, ReliabilityWarning
 from ts_ppl.estimate import Estimate, Intervals
 from ts_ppl.inference.climb import Climbers, ascend
@@ -17,7 +18,6 @@ from ts_ppl.inference.target import Target, target_shapes
 from ts_ppl.labels import unflatten
 from ts_ppl.model.batch import Batch, Group, warn_invalid
 from ts_ppl.model.problem import Problem
-from ts_ppl.model.roles import local_sites
 from ts_ppl.seeds import Seed, generator
 
 _MOST_PARAMETERS = 500
@@ -70,13 +70,8 @@ def _warn(labels: pd.Index | None, invalid: dict[int, str], doubts: dict[int, st
 
 
 def _refuse_random_effects(problem: Problem) -> None:
-    """Maximising over random effects, rather than integrating them out, does not give the MLE."""
-    program = problem.program
-    read = set().union(*(site.parents for site in program.of_kind("data", "factor")))
-    names = {site.name for site in program.latents}
-    local = names & {site.name for site in local_sites(program)}
-    for site in program.latents:
-        if (site.parents & names) - read or (site.name in local and names - local):
+    for site in random_effects(problem):
+        if not site.discrete:  # the density sums those out
             raise ModelError(
                 f"Site {site.name!r} is a random effect, which the likelihood would have to integrate out. "
                 "Marginalise it in the model, or use ts.posterior."
