@@ -53,14 +53,16 @@ class Signature:
         for name in names:
             shape = problem.sites[name].shape
             labels[name] = {"shape": str(shape[1:] if name in rows else shape)}
-            labels[name] |= {path: part for path, part in _parts(plain[name]) if isinstance(part, str)}
+            labels[name] |= {path: part for path, part in law_parts(plain[name]) if isinstance(part, str)}
         found: dict[str, dict[str, list[np.ndarray]]] = {name: {} for name in names}
         for probe, (_, placed) in enumerate(_PROBES):
             values = _values(problem, probe, rows, plain if placed else {})
             nudged = {n: v * (1 + _NUDGE) if v.dtype.kind == "f" else v for n, v in values.items()}
             here, nearby = laws_at(values), laws_at(nudged)
             for name in names:
-                for (path, part), (_, other) in zip(_parts(here[name]), _parts(nearby[name]), strict=True):
+                for (path, part), (_, other) in zip(
+                    law_parts(here[name]), law_parts(nearby[name]), strict=True
+                ):
                     if not isinstance(part, str):
                         found[name].setdefault(path, []).append(_sketch(part, other))
         return cls(labels, {n: {p: np.stack(s, 1) for p, s in own.items()} for n, own in found.items()})
@@ -153,7 +155,7 @@ def _placed(real: np.ndarray, prior: Any, bounded: bool) -> np.ndarray:
     return real
 
 
-def _parts(node: Any, path: str = "") -> Iterator[tuple[str, str | np.ndarray]]:
+def law_parts(node: Any, path: str = "") -> Iterator[tuple[str, str | np.ndarray]]:
     """By path, the arrays in a law, and a label for everything else."""
     where, prefix = path or "law", f"{path}." if path else ""
     if isinstance(node, np.ndarray | np.generic | int | float):
@@ -165,19 +167,19 @@ def _parts(node: Any, path: str = "") -> Iterator[tuple[str, str | np.ndarray]]:
         for name, value in sorted(vars(node).items()):
             # A lazy property is None until something happens to read it.
             if name.lstrip("_") not in _BOOKKEEPING and not (value is None and hasattr(type(node), name)):
-                yield from _parts(value, prefix + name.lstrip("_"))
+                yield from law_parts(value, prefix + name.lstrip("_"))
     elif isinstance(node, list | tuple | dict):
         items = node if isinstance(node, dict) else dict(enumerate(node))
         yield f"{prefix}kind", f"items {sorted(map(str, items))}"
         for key, value in items.items():
-            yield from _parts(value, f"{prefix}{key}")
+            yield from law_parts(value, f"{prefix}{key}")
     elif node is None or isinstance(node, str):
         yield f"{prefix}kind", str(node)
     else:
         yield f"{prefix}kind", getattr(node, "__name__", type(node).__name__)
         for i, leaf in enumerate(jax.tree.leaves(node)):
             if leaf is not node:
-                yield from _parts(leaf, f"{prefix}{i}")
+                yield from law_parts(leaf, f"{prefix}{i}")
 
 
 def _sketch(values: np.ndarray, nearby: Any) -> np.ndarray:

@@ -8,8 +8,7 @@ import numpy as np
 
 from ts_ppl.distributions.code_digest import code_digest
 from ts_ppl.model.problem import Problem
-from ts_ppl.model.signature import Signature
-from ts_ppl.model.signature import _parts as law_parts
+from ts_ppl.model.signature import Signature, law_parts
 from ts_ppl.simulation.boxes import black_boxes
 from ts_ppl.simulation.cache import Cache, Record
 from ts_ppl.simulation.files import checksum

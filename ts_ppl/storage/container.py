@@ -1,10 +1,6 @@
 """A tree and its tensors in one safetensors file, written atomically and read with every check."""
 
-import hashlib
 import json
-import os
-import shutil
-import uuid
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +8,7 @@ import safetensors
 import safetensors.numpy
 
 from ts_ppl.errors import DataError
+from ts_ppl.simulation.files import checksum, write_atomically
 from ts_ppl.storage.registry import MIGRATIONS
 from ts_ppl.storage.tree import Tensors
 
@@ -24,14 +21,6 @@ def current_format() -> int:
     return len(MIGRATIONS) + 1
 
 
-def _checksum(text: str, tensors: Tensors) -> str:
-    digest = hashlib.sha256(text.encode())
-    for name, tensor in sorted(tensors.items()):
-        digest.update(f"{name} {tensor.dtype.name} {list(tensor.shape)}".encode())
-        digest.update(tensor.astype(tensor.dtype.newbyteorder("<"), copy=False).tobytes())
-    return digest.hexdigest()
-
-
 def write(path: Path, tree: Any, tensors: Tensors) -> None:
     target = path.resolve()  # a link keeps pointing to the file
     if target.is_dir():
@@ -40,23 +29,13 @@ def write(path: Path, tree: Any, tensors: Tensors) -> None:
         raise FileNotFoundError(f"Cannot save {path}: there is no folder {target.parent}. Create it first.")
     document = {"format_version": current_format(), "estimator": tree}
     text = json.dumps(document, allow_nan=False, separators=(",", ":"))
-    content = safetensors.numpy.save(tensors, {_KEY: text, "sha256": _checksum(text, tensors)})
-    # tempfile would make the file private, whatever the umask says.
-    draft = target.with_name(f".{uuid.uuid4().hex}.partial")
+    content = safetensors.numpy.save(tensors, {_KEY: text, "sha256": checksum(text, tensors)})
     try:
-        with draft.open("xb") as file:
-            if target.exists():
-                shutil.copymode(target, draft)
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(draft, target)
+        write_atomically(target, content)
     except OSError as failure:
         raise OSError(
             failure.errno, f"Nothing was saved: {failure.strerror or failure}", str(path)
         ) from failure
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def read(path: Path) -> tuple[Any, Tensors]:
@@ -84,7 +63,7 @@ def read(path: Path) -> tuple[Any, Tensors]:
             f"{path} has format version {version}, which is newer than this release reads "
             f"(up to {current_format()}). Upgrade ts_ppl."
         )
-    if not known or metadata.get("sha256") != _checksum(metadata[_KEY], tensors):
+    if not known or metadata.get("sha256") != checksum(metadata[_KEY], tensors):
         raise DataError(f"{path} is damaged: its contents do not match their checksum. {_DAMAGED}")
     for migrate in MIGRATIONS[version - 1 :]:
         migrate(document["estimator"], tensors)

@@ -56,4 +56,4 @@ def load(
             f"{path} holds a part that this release does not know ({type(failure).__name__}: {failure}). "
             "It may come from a newer one: upgrade ts_ppl."
         ) from failure
-    return with_code(stored, summary, features, problem, loss)
+    return with_code(stored, summary=summary, features=features, problem=problem, loss=loss)

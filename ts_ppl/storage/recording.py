@@ -49,6 +49,8 @@ def name_of(code: Any) -> str:
     if isinstance(code, Custom | FunctionPart):
         code = code.function
     code = code.summary if isinstance(code, Applied) else code
+    if isinstance(code, Part):
+        return f"that makes {type(code).__name__}"
     return getattr(code, "__name__", type(code).__name__)
 
 
@@ -99,7 +101,7 @@ def _record(estimator: Estimator, value: Any) -> Any:
         return ScoreRecord(found, value.score.anchors)
     if not agree(outputs(value, estimator), found):
         raise ModelError(
-            f"{name_of(value)} gives other values at each call, so ts.load could not check it. "
+            f"Your code {name_of(value)} gives other values at each call, so ts.load could not check it. "
             "Seed its random numbers inside it, and train again."
         )
     if isinstance(value, FeatureMap):

@@ -9,7 +9,6 @@ import numpy as np
 
 from ts_ppl.errors import ModelError
 from ts_ppl.losses import resolve
-from ts_ppl.model.problem import Problem
 from ts_ppl.regressors.feature_maps import Custom, FeatureMap
 from ts_ppl.storage.recording import agree, name_of, outputs, swapped
 from ts_ppl.storage.records import FeatureRecord, LossRecord, ScoreRecord, SummaryRecord
@@ -19,67 +18,59 @@ from ts_ppl.two_stage.estimator import Estimator
 from ts_ppl.two_stage.first_stage import attach
 from ts_ppl.two_stage.score import Scores
 
+_NO_CODE = "This estimator runs your own code, which a file does not hold."
 
-def with_code(
-    stored: Estimator, summary: Any, features: Any, problem: Problem | None, loss: Any
-) -> Estimator:
-    """Raises one ``ModelError`` that lists all that is missing or wrong."""
-    faults: list[str] = []
-    used: set[int] = set()
-    design = stored.reader.design
+
+class _Search:
+    """Finds the user's code for each record. ``faults`` says what is missing or wrong."""
+
+    def __init__(self, stored: Estimator, given: dict[str, Any]):
+        self._stored, self._given = stored, given
+        self._used: set[int] = set()
+        self.faults: list[str] = []
+
+    def restore(self, record: Any) -> Any:
+        if isinstance(record, SummaryRecord):
+            return self._find(record, record.name, "summary", lambda own: _parts(own, record, self._stored))
+        if isinstance(record, FeatureRecord):
+            return self._find(record, record.name, "features", lambda own: [_features(own, record)])
+        if isinstance(record, ScoreRecord):
+            name = "behind Score, from model.bind(...)"
+            return self._find(record, name, "problem", lambda own: [ScorePart(Scores(own, record.anchors))])
+        if isinstance(record, LossRecord) and self._given["loss"] is not None:
+            return self._find(record, record.name, "loss", lambda own: [resolve(own)])
+        return record
+
+    def _find(self, record: Any, name: str, option: str, build: Callable[[Any], list[Any]]) -> Any:
+        """The first of the things built from the items in ``option`` that behaves as recorded."""
+        items, causes = _items(self._given[option]), []
+        # Two functions may agree at every probe, so the name and the order have a say.
+        for item in sorted(items, key=lambda item: (name_of(item) != name, id(item) in self._used)):
+            try:
+                for code in build(item):
+                    if agree(outputs(code, self._stored), record.outputs):
+                        self._used.add(id(item))
+                        return code
+                    causes.append(f"{name_of(item)} gives other values")
+            except Exception as failure:  # it can raise anything, and may be meant for another place
+                causes.append(f"{name_of(item)} fails ({type(failure).__name__}: {failure})")
+        fault = f"It needs the {option} {name}, as in training: pass ts.load(path, {option}=...)."
+        self.faults.append(f"{fault} At the stored probes, {', and '.join(causes)}." if causes else fault)
+        return None
+
+
+def with_code(stored: Estimator, **given: Any) -> Estimator:
+    """``given`` holds the options of ``ts.load``. One ``ModelError`` lists all that is missing or wrong."""
+    design, problem = stored.reader.design, given["problem"]
     if problem is not None and design and (difference := design.difference(problem)):
         raise ModelError(
             f"problem= is not what the estimator was trained for: {difference}. Bind the same model, "
             "with the same priors and covariates."
         )
-
-    def chosen(record: Any, what: str, option: str, given: Any, build: Callable[[Any], list[Any]]) -> Any:
-        """The first of the things built from the ``given`` items that behaves as recorded."""
-        cause = "gives other values at the stored probes" if given else ""
-        # Two functions may agree at every probe, so the name and the order have a say.
-        for item in sorted(given, key=lambda item: (name_of(item) not in what.split(), id(item) in used)):
-            try:
-                for code in build(item):
-                    if agree(outputs(code, stored), record.outputs):
-                        used.add(id(item))
-                        return code
-            except (
-                Exception
-            ) as failure:  # the user's code can raise anything, and may be meant for another place
-                cause = f"fails at the stored probes ({type(failure).__name__}: {failure})"
-        faults.append(
-            f"It needs {what}, but what {option}= holds {cause}. Pass the one that it was trained with."
-            if cause
-            else f"It needs {what}, and a file holds no code. Pass it as ts.load(path, {option}=...)."
-        )
-        return None
-
-    def restore(record: Any) -> Any:
-        if isinstance(record, SummaryRecord):
-            what = f"your summary {record.name}"
-            return chosen(record, what, "summary", _items(summary), lambda item: _parts(item, record, stored))
-        if isinstance(record, FeatureRecord):
-            what = f"your features {record.name}"
-            return chosen(record, what, "features", _items(features), lambda item: [_features(item, record)])
-        if isinstance(record, ScoreRecord):
-            what = "the model behind Score, from model.bind(...)"
-            return chosen(
-                record,
-                what,
-                "problem",
-                _items(problem),
-                lambda item: [ScorePart(Scores(item, record.anchors))],
-            )
-        return record
-
-    estimator = swapped(stored, restore)
-    if loss is not None and isinstance(stored.loss, LossRecord):
-        found = chosen(
-            stored.loss, f"your loss {stored.loss.name}", "loss", [resolve(loss)], lambda item: [item]
-        )
-        estimator = replace(estimator, loss=found)
-    if faults:
-        raise ModelError(" ".join(["The estimator cannot be loaded.", *dict.fromkeys(faults)]))
+    search = _Search(stored, given)
+    estimator = replace(swapped(stored, search.restore), loss=search.restore(stored.loss))
+    if search.faults:
+        raise ModelError("\n".join([_NO_CODE, *dict.fromkeys(search.faults)]))
     return estimator
 
 
