@@ -61,6 +61,20 @@ FORMS = {
     "slice": lambda: ts.simulator(lambda *y, **_: plated(jnp.asarray(y[0])[2:])).bind(
         np.r_[9, 9, Y], note="a"
     ),
+    "JAX methods": lambda: ts.simulator(lambda y: plated(y.at[0].add(1.0))).bind(Y - np.eye(12)[0]),
+    "traced index": lambda: ts.simulator(
+        lambda y, one: numpyro.sample("y", dist.Normal((m := mean()), one[(m > 0).astype(int)]), obs=y)
+    ).bind(Y, jnp.ones(2)),
+    "single-precision carry": lambda: ts.simulator(
+        lambda y: scan(
+            lambda m, seen: (m + 0 * numpyro.sample("y", dist.Normal(m, 1), obs=seen), None),
+            mean().astype("float32"),
+            y,
+        )
+    ).bind(Y),
+    "text as a deterministic site": lambda: ts.simulator(
+        lambda y: (plated(y), numpyro.deterministic("note", "text"))
+    ).bind(Y),
     "xarray": lambda: ts.simulator(plated).bind(xr.DataArray(Y)),
     "series": lambda: ts.simulator(plated).bind(pd.Series(Y, index=np.arange(12)[::-1], dtype="Float64")),
 }
@@ -144,6 +158,16 @@ def test_reparameterised_and_derived_sites_keep_the_users_names():
     assert "held at its value" in str(problem)
 
 
+def test_a_param_with_a_random_start_is_held_at_one_value():
+    def model(y):
+        shift = numpyro.deterministic("held", numpyro.param("shift", jax.random.normal))
+        numpyro.sample("y", dist.Normal(mean() + shift, 1), obs=y)
+
+    problem = ts.simulator(model, targets=["held"]).bind(Y)
+    held = np.unique(ts.simulate(problem, 20).params["held"]).item()
+    assert log_likelihood(problem, m=0.3) == pytest.approx(stats.norm(0.3 + held).logpdf(Y).sum())
+
+
 def test_masked_fillers_do_not_reach_the_likelihood():
     def model(y):
         m = mean()
@@ -211,6 +235,8 @@ def test_nan_in_a_covariate_is_named():
 def test_faulty_models_are_named():
     with pytest.raises(ts.ModelError, match=r"no data site.*obs="):
         ts.simulator(sized).bind(5)
+    with pytest.raises(ts.ModelError, match=r"argument y is None.*size"):
+        ts.simulator(plated, data="y").bind(None)
     with pytest.raises(ts.ModelError, match="'nope'"):
         ts.simulator(plated, targets=["nope"]).bind(Y)
     with pytest.raises(ts.ModelError, match="control flow"):
@@ -229,7 +255,7 @@ def test_a_batch_aligns_labels_and_sets_invalid_members_aside():
     batch = model.bind(np.ones(2), [1, 1]).batch(y=table.groupby("g")["y"], x=covariates)
     assert list(batch.labels) == ["a", "b", "c"]
     assert list(batch.invalid) == [2]
-    np.testing.assert_array_equal(batch.groups[0].varying["x"], [[1, 2], [0, 3]])
-    np.testing.assert_array_equal(batch.groups[0].varying["y"], [[2, 3], [1, 4]])
+    np.testing.assert_array_equal(batch.groups[0].varying["x"][:, :2], [[1, 2], [0, 3]])
+    np.testing.assert_array_equal(batch.groups[0].varying["y"][:, :2], [[2, 3], [1, 4]])
     with pytest.raises(ts.DataError, match="no argument 'z'"):
         batch.problem.batch(z=[1])

@@ -1,5 +1,6 @@
 """Models whose simulations would not follow their density are refused; their look-alikes are not."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro
@@ -10,7 +11,7 @@ from numpyro import handlers
 from numpyro.contrib.control_flow import scan
 
 import ts_ppl as ts
-from ts_ppl.model.obstacles import likelihood_obstacle, require_simulation
+from ts_ppl.model.obstacles import likelihood_obstacle, require_simulation, simulation_obstacles
 
 Y = np.random.default_rng(0).gamma(3, 1, 20)
 
@@ -48,6 +49,11 @@ class Stub(dist.Normal):
 REFUSED = {
     "lagged argument": (lambda y: observe(m() * y[:-1], y[1:]), "site 'y' reads argument y.*scan"),
     "lagged closure": (lambda y: observe(m() * Y[:-1], Y[1:]), "site 'y' reads the supplied data"),
+    "lagged sign": (lambda y: observe(m() * (y[:-1] > 3), y[1:]), "site 'y' reads argument y"),
+    "prior from a count": (
+        lambda y: observe(numpyro.sample("m", dist.Normal((jnp.asarray(y) > 3).sum(), 1)), y),
+        "prior.*'m'",
+    ),
     "stale scan": (stale_scan, "site 'y' reads argument y"),
     "stale loop": (stale_loop, "reads argument y"),
     "prior from data": (
@@ -87,7 +93,15 @@ def started_scan(y):
     scan(lambda previous, observed: (observe(phi * previous, observed),) * 2, y[0], y[1:])
 
 
+def conditioned_scan(y):
+    phi = m()
+    with handlers.condition(data={"y": y[1:]}):
+        scan(lambda previous, _: (observe(phi * previous, None),) * 2, y[0], jnp.arange(len(y) - 1))
+
+
 ACCEPTED = {
+    "conditioned scan": (conditioned_scan, [jnp.asarray(Y)]),
+    "columns taken by JAX": (lambda a: observe(m() * a.at[:, 0].get(), a[:, 1]), [np.c_[Y[::-1] * 2, Y]]),
     "initial condition": (started_scan, [Y]),
     "columns of a matrix": (lambda a: observe(m() * a[:, 0], a[:, 1]), [np.c_[Y[::-1] * 2, Y]]),
     "columns of a table": (
@@ -121,3 +135,35 @@ def test_what_the_likelihood_lacks_is_named():
     )
     opaque = ts.simulator(lambda y: (m(), numpyro.sample("y", Sampled(), obs=y)))
     assert "'y' has no log_prob" in likelihood_obstacle(opaque.bind(Y))
+
+
+def forecast(y):
+    phi = m()
+    with handlers.condition(data={"y": jnp.asarray(y)}):
+        scan(lambda previous, _: (observe(phi * previous, None),) * 2, 0.0, None, length=len(y) + 3)
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        (lambda y: observe(m() + jax.random.normal(numpyro.prng_key(), (20,)), y), "'y'.*prng_key.*sample"),
+        (lambda y: observe(numpyro.sample("d", dist.Delta(2 * m())), y), "'d' is a Delta.*deterministic"),
+        (forecast, "'y'.*past its data"),
+    ],
+)
+def test_a_likelihood_that_would_freeze_noise_or_has_no_density_is_refused(model, message):
+    with pytest.raises(ts.ModelError, match=message):
+        ts.weighted(ts.simulator(model).bind(Y))
+
+
+def test_obstacles_tell_priors_from_data():
+    kinds = {
+        name: [found.kind for found in simulation_obstacles(ts.simulator(REFUSED[name][0]).bind(Y))]
+        for name in ("flat", "prior from data", "stale scan", "scale")
+    }
+    assert kinds == {
+        "flat": ["prior"],
+        "prior from data": ["prior"],
+        "stale scan": ["data"],
+        "scale": ["data"],
+    }

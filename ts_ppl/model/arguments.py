@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 
@@ -26,10 +27,14 @@ def _walk(value: Any, path: str, visit: Callable[[str, Any], Any]) -> Any:
 
 @dataclass(frozen=True, eq=False)
 class Arguments:
-    """Arguments by parameter name. A path such as ``data['y']`` names one array inside them."""
+    """Arguments by parameter name. A path such as ``data['y']`` names one array inside them.
+
+    The arrays at the paths in ``as_jax`` reach the model as JAX arrays, which a traced value can index.
+    """
 
     signature: inspect.Signature
     named: dict[str, Any]
+    as_jax: frozenset[str] = frozenset()
 
     @classmethod
     def bind(cls, model: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Arguments":
@@ -44,7 +49,8 @@ class Arguments:
 
     def call(self, model: Callable[..., Any]) -> Any:
         args: list[Any] = []
-        kwargs = dict(self.named)
+        arrays = self.find(np.ndarray) if self.as_jax else {}
+        kwargs = self.with_values({p: jnp.asarray(a) for p, a in arrays.items() if p in self.as_jax}).named
         parameters = self.signature.parameters.values()
         has_rest = any(p.kind is p.VAR_POSITIONAL for p in parameters)
         for p in parameters:
@@ -71,13 +77,16 @@ class Arguments:
         """Ways to hand the arguments to the model, to try in turn.
 
         Arrays come first, so that a list, a Series and an array give one result. The others serve models
-        that call pandas methods, or that treat a table as a matrix or as a mapping of columns.
+        that call pandas or JAX methods, or that treat a table as a matrix or as a mapping of columns.
         """
-        yield self.map(_arrays(lambda table: table.copy()))
+        yield (first := self.map(_arrays(lambda table: table.copy())))
         yield self.map(_arrays(lambda table: table.copy(), only=(np.ndarray, jax.Array)))
         if self.find(pd.DataFrame):
             yield self.map(_arrays(lambda table: {key: _own(column) for key, column in table.items()}))
             yield self.map(_arrays(_own))
+        for paths in dict.fromkeys(map(frozenset, [self.find(jax.Array), first.find(np.ndarray)])):
+            if paths:
+                yield replace(first, as_jax=paths)
 
 
 def _own(value: Any) -> Any:

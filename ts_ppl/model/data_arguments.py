@@ -2,9 +2,8 @@
 
 import contextlib
 import warnings
-from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import jax
 import numpy as np
@@ -13,7 +12,9 @@ import pandas as pd
 from ts_ppl.model.dependence import Dependence
 from ts_ppl.model.problem import Problem, observe
 from ts_ppl.model.program import Program
+from ts_ppl.model.signature import Signature
 from ts_ppl.model.sites import conditionals, placeholders, read_sites
+from ts_ppl.model.variants import Variants, variants
 
 _SCAN_FORM = """
     def step(previous, observed):
@@ -21,6 +22,16 @@ _SCAN_FORM = """
         return current, current
     numpyro.contrib.control_flow.scan(step, 0.0, y)
 """
+
+
+class Obstacle(NamedTuple):
+    """A reason why simulations would not follow the density.
+
+    One of kind ``"prior"`` does not matter once the latent sites are given; one of kind ``"data"`` does.
+    """
+
+    kind: Literal["prior", "data"]
+    message: str
 
 
 def _with(problem: Problem, path: str, value: Any) -> tuple[Program, dict[str, np.ndarray]]:
@@ -74,49 +85,38 @@ def _seen(problem: Problem, path: str, value: np.ndarray, site: str) -> np.ndarr
     return None if found is None else found.value
 
 
-def _nudged(values: np.ndarray, rows: int) -> np.ndarray:
-    """Other values of the same kind in the last ``rows`` rows. Earlier ones may be initial conditions."""
-    result = np.array(values, ndmin=1)
-    tail = result[-rows:]
-    if values.dtype.kind == "f" and (tail != np.round(tail))[np.isfinite(tail)].any():
-        tail *= 1 - np.random.default_rng(0).uniform(0.001, 0.01, tail.shape)
-    elif values.dtype.kind == "b" or np.isin(tail[np.isfinite(tail)], (0, 1)).all():
-        tail[...] = np.where(np.isfinite(tail), tail == 0, tail)
-    else:
-        tail[...] = np.where(tail > 1, tail - 1, tail + 1)
-    return result.reshape(values.shape)
+def _other(problem: Problem, path: str, value: Any) -> Problem:
+    program, inputs = _with(problem, path, value)
+    return replace(problem, program=program, inputs=inputs)
 
 
-def _variants(value: Any, rows: int, by_column: bool) -> Iterator[Any]:
-    if isinstance(value, int):
-        yield value - 1 if value else 1
-    elif isinstance(value, pd.DataFrame):
-        for column in value.select_dtypes(["number", "bool"]):
-            table = value.copy()
-            table[column] = _nudged(value[column].to_numpy(), rows)
-            yield table
-    elif isinstance(value, pd.Series):
-        if value.dtype.kind in "bif":
-            yield pd.Series(_nudged(value.to_numpy(), rows), value.index, name=value.name)
-    elif not by_column:
-        yield _nudged(value, rows)
-    elif value.ndim == 2:
-        for j in range(min(value.shape[1], 64)):
-            yield np.where(np.arange(value.shape[1]) == j, _nudged(value, rows), value)
-
-
-def _effects(problem: Problem, path: str, value: Any) -> tuple[set[str], bool]:
-    """The sites whose observations change with the argument, and whether the simulator changes too."""
+def _effects(problem: Problem, path: str, values: Variants) -> tuple[set[str], Problem | None]:
+    """The sites whose observations change with the argument; and if the laws do too, such a problem."""
+    others = [_other(problem, path, value) for value in values]
     try:
         with warnings.catch_warnings(action="ignore"):
-            program, inputs = _with(problem, path, value)
-            seen = observe(program, inputs)
+            seen = observe(others[0].program, others[0].inputs)
             sites = {name for name, old in problem.observed.items() if not _same(seen[name].value, old)}
-            return sites, bool(sites) and program.laws(inputs).digest(
-                *program.law_labels
-            ) != problem.fingerprint
+            if not sites:
+                return sites, None
+            suspect = others[0].fingerprint != problem.fingerprint
     except Exception:  # the model rejects the nudged values, so it reads them
-        return set(problem.observed), True
+        return set(problem.observed), others[0]
+    for other in others if suspect else others[1:2]:
+        if _has_other_laws(problem, other, unsure=other is others[0]):
+            return sites, other
+    return sites, None
+
+
+def _has_other_laws(problem: Problem, other: Problem, unsure: bool) -> bool:
+    """``unsure`` is the answer if the model rejects the other arguments, as it may for their order."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            # A digest changes with all of an array of which JAX takes only a part, so the values decide.
+            changed = other.fingerprint != problem.fingerprint
+            return changed and Signature.of(problem).difference(Signature.of(other)) is not None
+    except Exception:
+        return unsure
 
 
 def _neighbours(values: np.ndarray) -> np.ndarray:
@@ -126,15 +126,15 @@ def _neighbours(values: np.ndarray) -> np.ndarray:
         return flat[:-1] + 1j * flat[1:]
 
 
-def reads_observations(problem: Problem) -> str | None:
-    """A message if a prior or a sampling distribution is computed from the supplied data."""
+def reads_observations(problem: Problem) -> Obstacle | None:
+    """An obstacle if a prior or a sampling distribution is computed from the supplied data."""
     observed = problem.observed
     if not observed:
         return None
     steps = sum(not values.ndim for values in observed.values())
     rows = max(steps, *(len(values) if values.ndim else 1 for values in observed.values()))
     clean: set[str] = set()
-    tainted: dict[str, tuple[str, Any]] = {}
+    tainted: dict[str, tuple[str, Problem]] = {}
     arguments = problem.program.arguments
     counts = {
         path: n
@@ -143,24 +143,25 @@ def reads_observations(problem: Problem) -> str | None:
     }
     for path, value in (arguments.find(np.ndarray, pd.Series, pd.DataFrame) | counts).items():
         for by_column in (False, True) if isinstance(value, np.ndarray) else (False,):
-            found = [(v, *_effects(problem, path, v)) for v in _variants(value, rows, by_column)]
-            for variant, sites, changes_law in found:
-                clean |= set() if changes_law else sites
-                tainted |= dict.fromkeys(sites - tainted.keys(), (path, variant)) if changes_law else {}
-            if not any(changes_law for *_, changes_law in found):
+            found = [_effects(problem, path, values) for values in variants(value, rows, by_column)]
+            for sites, other in found:
+                if other is None:
+                    clean |= sites
+                else:
+                    tainted = dict.fromkeys(sites, (path, other)) | tainted
+            if all(other is None for _, other in found):
                 break
     # An offset may enter both the observation and its law; what matters is that the data proper do not.
-    for site, (path, variant) in tainted.items():
+    for site, (path, other) in sorted(tainted.items()):
         if site not in clean:
-            program, inputs = _with(problem, path, variant)
-            return _message(problem, site, f"argument {path}", program.laws(inputs))
+            return _blame(problem, site, f"argument {path}", other)
     # Data from a closure cannot be nudged, but they show among the constants of the sites' laws.
     for site in observed.keys() - clean:
         distinct = np.unique(_neighbours(observed[site]))
         if not problem.sites[site].discrete and len(distinct) > 4:
             constants = problem.laws.constants(*problem.program.law_labels)
             if any(np.isin(distinct, _neighbours(constant)).mean() > 0.5 for constant in constants):
-                return _message(problem, site, "the supplied data", None)
+                return _blame(problem, site, "the supplied data", None)
     return None
 
 
@@ -168,12 +169,14 @@ def reads_data(problem: Problem, name: str) -> bool:
     """Is the deterministic site ``name`` computed from an argument that holds the observations?"""
     before = problem.laws.digest((name, "law"))
     for path, value in problem.program.arguments.find(np.ndarray, pd.Series, pd.DataFrame).items():
-        for variant in _variants(value, len(value) if value.ndim else 1, by_column=False):
-            sites, changes_law = _effects(problem, path, variant)
-            if sites and not changes_law:
-                program, inputs = _with(problem, path, variant)
-                if program.laws(inputs).digest((name, "law")) != before:
-                    return True
+        for values in variants(value, len(value) if value.ndim else 1):
+            sites, changed = _effects(problem, path, values)
+            if (
+                sites
+                and not changed
+                and _other(problem, path, values.nudged).laws.digest((name, "law")) != before
+            ):
+                return True
     return False
 
 
@@ -191,16 +194,22 @@ def design_arguments(problem: Problem) -> set[str]:
     return {key[1] for key in flow.inputs(*program.law_labels) if isinstance(key, tuple)}
 
 
-def _message(problem: Problem, site: str, source: str, nudged: Dependence | None) -> str:
+def _blame(problem: Problem, site: str, source: str, other: Problem | None) -> Obstacle:
     """Blames the site's own law if it moved with the data, and a prior otherwise."""
-    if nudged and nudged.digest((site, "law")) == problem.laws.digest((site, "law")):
+    laws = [(data.name, "law") for data in problem.program.of_kind("data", "factor")]
+    in_prior = False
+    with contextlib.suppress(Exception):  # the model may reject the other arguments
+        in_prior = other is not None and other.laws.digest(*laws) == problem.laws.digest(*laws)
+    if in_prior:
         names = ", ".join(repr(latent.name) for latent in problem.program.latents)
-        return (
+        return Obstacle(
+            "prior",
             f"A prior (among sites {names}) is computed from {source}, which site {site!r} observes. "
-            "One estimator cannot then serve other data sets. Use fixed numbers"
+            "One estimator cannot then serve other data sets. Use fixed numbers",
         )
-    return (
+    return Obstacle(
+        "data",
         f"The distribution of site {site!r} reads {source}, not the values just drawn, so simulations would "
         f"not follow the model. Write a recursion with scan:\n{_SCAN_FORM}\nPass a total such as y.sum() "
-        "as its own argument, keep the data out of the priors"
+        "as its own argument, keep the data out of the priors",
     )

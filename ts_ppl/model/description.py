@@ -26,7 +26,7 @@ def describe(problem: Problem) -> str:
     lines = [f"Problem {problem.name}"]
     lines += ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
     obstacles = {
-        "ts.simulate, ts.train": next(simulation_obstacles(problem), None),
+        "ts.simulate, ts.train": next((found.message for found in simulation_obstacles(problem)), None),
         "ts.weighted": likelihood_obstacle(problem),
         "ts.posterior, ts.nuts, ts.mle": likelihood_obstacle(problem, gradient=True),
     }

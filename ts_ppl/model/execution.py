@@ -82,6 +82,9 @@ def _standardise(site: Message) -> None:
     if site["type"] == "plate" and site["value"] is None:
         site["args"], site["subsampled"] = (site["args"][0], None), True
         site["value"] = jnp.arange(site["args"][0])
+    if site["type"] == "param" and site["value"] is None and not site["args"]:
+        with handlers.seed(rng_seed=0):  # a random initial value must be the same in every run
+            site["value"] = site["fn"]()
     if site["type"] != "sample":
         return
     fn = site["fn"]
@@ -94,6 +97,28 @@ def _standardise(site: Message) -> None:
     site["kwargs"] = site["kwargs"] | {"sample_shape": ()}
     # A scan stacks its steps afterwards, which is how a scanned site is recognised.
     site["infer"] = site["infer"] | {"step_ndim": len(shape), "dtype": np.dtype(dtype)}
+
+
+def _widened(carry: Any) -> Any:
+    def widen(leaf: Any) -> Any:
+        wider = {"float32": float, "int32": int}.get(str(getattr(leaf, "dtype", "")))
+        return leaf if wider is None else jnp.asarray(leaf, wider)
+
+    return jax.tree.map(widen, carry)
+
+
+class _DoubleCarries(numpyro.primitives.Messenger):
+    """A scan's carry must keep its type, so one in single precision is widened to match the sites."""
+
+    def process_message(self, site: Message) -> None:
+        if site["type"] == "control_flow" and "history" in site["kwargs"]:
+            step, start, *rest = site["args"]
+
+            def wide_step(carry: Any, x: Any) -> Any:
+                carry, result = step(carry, x)
+                return _widened(carry), result
+
+            site["args"] = (wide_step, _widened(start), *rest)
 
 
 def run(
@@ -133,6 +158,7 @@ def run(
         handlers.substitute(substitute_fn=finish),
         handlers.substitute(data=dict(values)),
         handlers.substitute(substitute_fn=_standardise),
+        _DoubleCarries(),
     ):
         call()
     return trace

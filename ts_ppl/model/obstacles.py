@@ -1,4 +1,4 @@
-"""What keeps a model from being simulated, or its likelihood from being used. Each answer is a message."""
+"""What keeps a model from being simulated, or its likelihood from being used."""
 
 from collections.abc import Iterator
 from functools import lru_cache, partial
@@ -8,20 +8,27 @@ import numpy as np
 import numpyro.distributions as dist
 
 from ts_ppl.errors import ModelError
-from ts_ppl.model.data_arguments import reads_observations
+from ts_ppl.model.data_arguments import Obstacle, reads_observations
 from ts_ppl.model.dependence import Dependence
 from ts_ppl.model.problem import Problem
 from ts_ppl.model.program import Arrays, Program, site_log_prob
 from ts_ppl.model.sites import Site
+from ts_ppl.model.summability import form_obstacle, value_obstacle
 
 _CENSORED = (dist.LeftCensoredDistribution, dist.RightCensoredDistribution, dist.IntervalCensoredDistribution)
 _INSTEAD = "or use ts.posterior, ts.weighted or ts.nuts, which need no simulation."
+_PARTLY_OBSERVED = (
+    "Site {!r} observes values that are partly random, as when a scan runs on past its data to forecast. "
+    "Bind the model with no further steps."
+)
 
 
 def _site_obstacle(site: Site) -> str | None:
     name = f"Site {site.name!r}"
     if site.kind == "factor":
         return f"{name} is a numpyro.factor, which simulation ignores. Write it as a distribution, {_INSTEAD}"
+    if site.derived_observation and site.noisy:
+        return _PARTLY_OBSERVED.format(site.name)
     if site.derived_observation:
         return (
             f"{name} observes a function of latent sites, not data. Move that into its distribution, "
@@ -46,36 +53,48 @@ def _site_obstacle(site: Site) -> str | None:
     return None
 
 
-def simulation_obstacles(problem: Problem) -> Iterator[str]:
-    """Reasons why draws from the model would not follow its density."""
-    program = problem.program
-    if found := [reason for site in problem.sites.values() if (reason := _site_obstacle(site))]:
-        yield from found
-        return
-    sampled = [site for site in problem.sites.values() if site.sampled]
+def _ignores_key(problem: Problem, site: Site) -> bool:
+    if site.family is None or site.family.__module__.partition(".")[0] == "numpyro":
+        return False
+    # Only the site under test is drawn, so that its parents' randomness cannot stand in for its own.
+    try:
+        flow = Dependence(partial(_draw_one, problem, site.name), {"key": np.zeros(2, np.uint32)})
+    except NotImplementedError:
+        return True
+    return not flow.inputs(site.name)
+
+
+def simulation_obstacles(problem: Problem) -> Iterator[Obstacle]:
+    """Reasons why draws from the model would not follow its density. Ask for no more than you need."""
+    program, refused = problem.program, set()
+
+    def at(site: Site, message: str) -> Obstacle:
+        refused.add(site.name)
+        return Obstacle("prior" if site.kind == "latent" else "data", message)
+
+    for site in problem.sites.values():
+        if reason := _site_obstacle(site):
+            yield at(site, reason)
     for site in program.latents:
-        if site.masked and not program.is_imputed(site):
-            yield f"Site {site.name!r} has a masked, so improper, prior. Remove the mask, {_INSTEAD}"
-    for site in sampled:
-        # Only the site under test is drawn, so that its parents' randomness cannot stand in for its own.
-        if site.family is not None and site.family.__module__.partition(".")[0] != "numpyro":
-            try:
-                flow = Dependence(partial(_draw_one, problem, site.name), {"key": np.zeros(2, np.uint32)})
-                is_random = bool(flow.inputs(site.name))
-            except NotImplementedError:
-                is_random = False
-            if not is_random:
-                yield (
-                    f"Site {site.name!r}: {site.family.__name__}.sample does not draw random values. "
-                    f"Implement it with the key that it is given, {_INSTEAD}"
-                )
+        if site.masked and not program.is_imputed(site) and site.name not in refused:
+            yield at(
+                site, f"Site {site.name!r} has a masked, so improper, prior. Remove the mask, {_INSTEAD}"
+            )
+    for site in problem.sites.values():
+        if site.family and site.sampled and site.name not in refused and _ignores_key(problem, site):
+            yield at(
+                site,
+                f"Site {site.name!r}: {site.family.__name__}.sample does not draw random values. "
+                f"Implement it with the key that it is given, {_INSTEAD}",
+            )
     if program.laws(problem.inputs).digest(*program.law_labels) != problem.fingerprint:
-        yield (
+        yield Obstacle(
+            "data",
             f"The law of site {problem.data_sites[0]!r} changes from one run of the model to the next, as "
-            "with numpy.random, which compiled code would freeze. Draw all noise with numpyro.sample."
+            "with numpy.random, which compiled code would freeze. Draw all noise with numpyro.sample.",
         )
-    elif reason := reads_observations(problem):
-        yield f"{reason}, {_INSTEAD}"
+    elif found := reads_observations(problem):
+        yield found._replace(message=f"{found.message}, {_INSTEAD}")
 
 
 def _draw_one(problem: Problem, name: str, key: dict[str, jax.Array]) -> dict[str, jax.Array]:
@@ -93,23 +112,37 @@ def likelihood_obstacle(problem: Problem, *, gradient: bool = False, observed: b
             )
         if observed and not site.observed:
             return f"Site {site.name!r} has no observed data. Bind the model to data first: model.bind(...)."
-    for site in program.latents:
-        if site.free_shape is None:
-            what = "is discrete" if site.discrete else "has a support with no unconstrained form"
+    for site in program.latents + program.of_kind("data", "factor"):
+        if site.noisy and site.derived_observation:
+            return _PARTLY_OBSERVED.format(site.name)
+        if site.noisy:
             return (
-                f"Latent site {site.name!r} {what}. Sum it out or reparameterise it in the model "
-                "(dist.MixtureSameFamily serves mixtures), or use ts.train, which treats it as a nuisance."
+                f"Site {site.name!r} depends on random numbers from numpyro.prng_key(), which a likelihood "
+                "would freeze. Draw them with numpyro.sample, or use ts.train, which needs only simulations."
             )
-
-    return _density_obstacle(program, gradient)
+        if site.family is dist.Delta:
+            return (
+                f"Site {site.name!r} is a Delta, which has no density. Use numpyro.deterministic for a "
+                "derived quantity, or ts.train, which needs only simulations."
+            )
+    for site in program.latents:
+        if site.discrete and not observed:
+            return (
+                f"Latent site {site.name!r} is discrete, and this method needs the marginal law of each "
+                "observation. Sum it out in the model (dist.MixtureSameFamily serves mixtures)."
+            )
+        if site.free_shape is None and not site.discrete:
+            return (
+                f"Latent site {site.name!r} has a support with no unconstrained form. Reparameterise it, "
+                "or use ts.train, which needs only simulations."
+            )
+    return form_obstacle(problem) or _density_obstacle(program, gradient) or value_obstacle(problem, gradient)
 
 
 @lru_cache(maxsize=64)
 def _density_obstacle(program: Program, gradient: bool) -> str | None:
     def term(name: str, free: jax.Array, inputs: Arrays) -> jax.Array:
-        point = {
-            n: free[part].reshape(program.sites[n].free_shape) for n, part in program.free_slices.items()
-        }
+        point = program.split(free)
         return site_log_prob(program.trace(inputs, point, free=point)[name]).sum()
 
     free = jax.ShapeDtypeStruct((program.num_free,), float)
@@ -122,6 +155,8 @@ def _density_obstacle(program: Program, gradient: bool) -> str | None:
                     free,
                     program.input_types,
                 )
+            except ModelError as refusal:
+                return str(refusal)
             except (NotImplementedError, ValueError, TypeError) as failure:
                 for site in program.latents + program.of_kind("data", "factor"):
                     try:
@@ -139,8 +174,8 @@ def _density_obstacle(program: Program, gradient: bool) -> str | None:
 def require_simulation(problem: Problem) -> None:
     if not isinstance(problem, Problem):
         raise TypeError(f"Expected a Problem from model.bind(...), not {type(problem).__name__}.")
-    if reason := next(simulation_obstacles(problem), None):
-        raise ModelError(reason)
+    if found := next(simulation_obstacles(problem), None):
+        raise ModelError(found.message)
 
 
 def require_likelihood(problem: Problem, *, gradient: bool = False, observed: bool = True) -> None:

@@ -5,34 +5,23 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from numpyro.distributions.transforms import biject_to
 
-from ts_ppl.labels import unflatten
 from ts_ppl.model.problem import Problem
-from ts_ppl.model.program import Program
+from ts_ppl.model.program import Program, log_jacobian, site_log_prob
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _to_free(program: Program, names: tuple[str, ...], inputs: Any, values: Any) -> Any:
-    def one(values: dict[str, Any]) -> Any:
-        trace = program.trace(inputs, values)
-        return jnp.concatenate([biject_to(trace[n]["fn"].support).inv(values[n]).ravel() for n in names])
-
-    return jax.vmap(one)(values)
+    return jax.vmap(lambda one: program.unconstrain(inputs, one, names))(values)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _from_free(program: Program, names: tuple[str, ...], inputs: Any, free: Any) -> Any:
     def one(flat: Any) -> Any:
-        point = unflatten(flat, {name: program.sites[name].free_shape or () for name in names})
-        trace, total = program.trace(inputs, point, free=names), 0.0
-        for name in names:
-            fn, value = trace[name]["fn"], trace[name]["value"]
-            total += fn.log_prob(value).sum() + jnp.sum(
-                biject_to(fn.support).log_abs_det_jacobian(point[name], value)
-            )
+        point = program.split(flat, names)
+        trace = program.trace(inputs, point, free=names)
+        total = log_jacobian(trace, point) + sum(site_log_prob(trace[name]).sum() for name in names)
         return {name: trace[name]["value"] for name in names}, total
 
     return jax.vmap(one)(free)

@@ -1,6 +1,7 @@
 """``simulator`` and ``Problem``: a NumPyro model together with its arguments."""
 
 import functools
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, overload
@@ -210,6 +211,16 @@ def _explained(failure: Exception, model: Callable[..., Any], arguments: Argumen
         return ModelError(
             f"The model uses a traced value in Python control flow or plain NumPy ({cause}). Use jax.numpy, "
             "jnp.where or jax.lax.cond for anything computed from a site, as NUTS would also require."
+        )
+    if "NoneType" in cause and (absent := list(reading.find(type(None)))):
+        return ModelError(
+            f"The model failed ({cause}), and argument {absent[-1]} is None. To train before any data exist, "
+            "pass the sample size as its own argument, or bind stand-in data of the right shape."
+        )
+    if isinstance(failure, TypeError) and re.search(r"(float|int)32", str(failure)):
+        return ModelError(
+            f"The model failed ({cause}). It is run in double precision, so create a loop's first state "
+            "inside the model or with NumPy, with no 32-bit dtype."
         )
     return ModelError(f"The model failed on these arguments ({cause}). Check their shapes and types.")
 

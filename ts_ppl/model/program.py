@@ -1,8 +1,8 @@
 """A bound model as pure JAX functions of its array arguments, so that compiled code serves new data."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -11,18 +11,25 @@ import numpy as np
 import numpyro.distributions as dist
 from numpyro.distributions.transforms import biject_to
 
+from ts_ppl.labels import unflatten
 from ts_ppl.model.arguments import Arguments
 from ts_ppl.model.dependence import Dependence
 from ts_ppl.model.execution import Message, Trace, run, unwrap
+from ts_ppl.model.flagged import accurate, visible
 from ts_ppl.model.sites import Site, bounds, conditionals, placeholders
+from ts_ppl.model.summing import Sum, Table, Terms
 
 Arrays = Mapping[str, Any]
 
 
 class Density(NamedTuple):
-    """The model at one point. A term is -inf wherever the point or the data are impossible."""
+    """The model at one point. A term is -inf wherever the point or the data are impossible.
 
-    values: dict[str, Any]  # at the latent and deterministic sites
+    Discrete latent sites are summed out. The observations are then not independent, so ``pointwise`` holds
+    the log density of each given the others, and need not add up to ``log_likelihood``.
+    """
+
+    values: dict[str, Any]  # at the continuous latent sites and the deterministic ones
     log_prior: Any
     log_jacobian: Any  # of the map from unconstrained space; zero if constrained values were given
     log_likelihood: Any  # data sites and factors
@@ -107,6 +114,20 @@ class Program:
     def num_free(self) -> int:
         return max((part.stop for part in self.free_slices.values()), default=0)
 
+    def split(self, flat: Any, names: Collection[str] | None = None) -> dict[str, Any]:
+        """A flat vector as unconstrained values by site: of ``names``, or of all continuous latent sites."""
+        names = self.free_slices if names is None else names
+        return unflatten(flat, {name: self.sites[name].free_shape or () for name in names})
+
+    @cached_property
+    def summed(self) -> Sum | None:
+        """How the density sums out the discrete latent sites; None if nothing depends on any."""
+        sites = self.latents + self.of_kind("data", "factor")
+        read = set().union(*(site.parents for site in sites))
+        unseen = any(site.derived_observation or site.scaled for site in sites)
+        summed = [site for site in self.latents if site.discrete and (unseen or site.name in read)]
+        return Sum.of(summed, sites) if summed else None
+
     def trace(self, inputs: Arrays, values: Arrays, **options: Any) -> Trace:
         """NumPyro's trace with ``values`` at the sample sites; see ``execution.run`` for the options."""
         return run(lambda: self.arguments.with_values(inputs).call(self.model), values, **options)
@@ -129,7 +150,7 @@ class Program:
                 low, high = bounds(fn)
                 found[site.name] = Observation(
                     trace[site.name]["value"] if site.observed and not site.derived_observation else None,
-                    True if site.moving_mask else unwrap(fn)[1],
+                    True if site.moving_mask else visible(fn, trace[site.name]["value"]),
                     -np.inf if site.moving_bounds[0] else low,
                     np.inf if site.moving_bounds[1] else high,
                 )
@@ -140,38 +161,77 @@ class Program:
 
         ``data`` stands in for the observations at the data sites that it names.
         """
-        free = {}
-        if not isinstance(point, Mapping):
-            free = {n: point[part].reshape(self.sites[n].free_shape) for n, part in self.free_slices.items()}
-        trace = self.trace(inputs, {**(free or point), **(data or {})}, free=free)
-        log_prior = log_jacobian = log_likelihood = jnp.zeros(())
-        for site in self.latents:
-            message = trace[site.name]
-            if self.is_imputed(site):  # unmasked, so that its unused entries have a proper law
-                message = message | {"fn": unwrap(message["fn"])[0]}
-            log_prior += site_log_prob(message, check_support=not free).sum()
-            if free:
-                bijection = biject_to(message["fn"].support or dist.constraints.real)
-                log_jacobian += jnp.sum(bijection.log_abs_det_jacobian(free[site.name], message["value"]))
+        free = {} if isinstance(point, Mapping) else self.split(point)
+        values = {**(free or point), **(data or {})}
+        trace, table = self.trace(inputs, values, free=free), self.table(inputs, values, free)
+        summed = table.terms if table else {}
+        continuous = [site for site in self.latents if not site.discrete]
+        log_prior = log_likelihood = jnp.zeros(())
+        for site in continuous:
+            if site.name not in summed:
+                log_prior += self._terms(site, trace, free).values.sum()
         pointwise = {}
         for site in self.of_kind("data", "factor"):
-            terms = site_log_prob(trace[site.name], any(site.moving_bounds) or site.derived_observation)
-            log_likelihood += terms.sum()
+            if table and site.name in summed:
+                terms = table.pointwise(site.name)
+            else:
+                terms = self._terms(site, trace, free).values
+                log_likelihood += terms.sum()
             if site.kind == "data":
                 pointwise[site.name] = terms
-        values = {s.name: trace[s.name]["value"] for s in self.latents + self.of_kind("deterministic")}
+        if table:
+            log_likelihood += table.total(list(summed))
+            if any(site.name in summed for site in continuous):
+                share = table.total([site.name for site in self.latents if site.name in summed])
+                log_prior, log_likelihood = log_prior + share, log_likelihood - share
         return Density(
-            values, _or_impossible(log_prior), log_jacobian, _or_impossible(log_likelihood), pointwise
+            {site.name: trace[site.name]["value"] for site in continuous + self.of_kind("deterministic")},
+            _or_impossible(log_prior),
+            log_jacobian(trace, free),
+            _or_impossible(log_likelihood),
+            pointwise,
         )
 
-    def unconstrain(self, inputs: Arrays, values: Arrays) -> Any:
-        """The flat unconstrained vector for a dict of latent values."""
-        trace = self.trace(inputs, {site.name: values[site.name] for site in self.latents})
-        parts = [
-            biject_to(trace[name]["fn"].support or dist.constraints.real).inv(values[name])
-            for name in self.free_slices
-        ]
-        return jnp.concatenate([jnp.ravel(part) for part in parts])
+    def _terms(self, site: Site, trace: Trace, free: Collection[str]) -> Terms:
+        message = trace[site.name]
+        if site.kind != "latent":
+            check_support = any(site.moving_bounds) or site.derived_observation
+        else:
+            check_support = site.name not in free
+            if self.is_imputed(site):  # unmasked, so that its unused entries have a proper law
+                law = unwrap(message["fn"])[0]
+                message = message | {"fn": law.expand(site.shape[: len(site.shape) - law.event_dim])}
+        event_dim = message["fn"].event_dim - unwrap(message["fn"])[0].event_dim
+        return Terms(site_log_prob(message, check_support), event_dim)
+
+    def reader_terms(
+        self, inputs: Arrays, values: Arrays, free: Collection[str], discrete: Arrays
+    ) -> dict[str, Terms]:
+        """The log densities that depend on the sites to be summed out, at their ``discrete`` values."""
+        trace = self.trace(inputs, {**values, **discrete}, free=free)
+        return {
+            site.name: self._terms(site, trace, free) for site in (self.summed.readers if self.summed else ())
+        }
+
+    def table(self, inputs: Arrays, values: Arrays, free: Collection[str] = ()) -> Table | None:
+        """``reader_terms`` at every state of the sites to be summed out, if there are any."""
+        return self.summed and self.summed.tabulate(partial(self.reader_terms, inputs, values, free))
+
+    def unconstrain(self, inputs: Arrays, values: Arrays, names: Collection[str] | None = None) -> Any:
+        """The inverse of ``split`` and of the map into the support, for a dict of latent values."""
+        names = self.free_slices if names is None else names
+        trace = self.trace(inputs, {name: values[name] for name in names})
+        return jnp.concatenate([jnp.ravel(_bijection(trace[name]).inv(values[name])) for name in names])
+
+
+def _bijection(message: Message) -> Any:
+    return biject_to(message["fn"].support or dist.constraints.real)
+
+
+def log_jacobian(trace: Trace, free: Arrays) -> Any:
+    """Of the map from the unconstrained values ``free`` to those sites' values in ``trace``."""
+    terms = (_bijection(trace[n]).log_abs_det_jacobian(u, trace[n]["value"]) for n, u in free.items())
+    return sum(map(jnp.sum, terms), jnp.zeros(()))
 
 
 def _or_impossible(log_density: Any) -> Any:
@@ -185,7 +245,7 @@ def site_log_prob(message: Message, check_support: bool = False) -> Any:
         fn = fn.base_dist
     if unwrap(fn)[0].support is not None and fn.support.is_discrete and value.dtype == float:
         value = jnp.nan_to_num(value).astype(int)
-    terms = fn.log_prob(value)
+    terms = accurate(fn).log_prob(value)
     # With validation off, NumPyro gives a finite density outside the support.
     if check_support and fn.support is not None:
         hidden = ~jnp.broadcast_to(unwrap(fn)[1], value.shape).any(tuple(range(terms.ndim, value.ndim)))

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Any, Literal
 
 import jax
@@ -17,6 +18,7 @@ from ts_ppl.model.dependence import Dependence
 from ts_ppl.model.execution import Message, Trace, is_discrete, is_factor, run, unwrap
 
 Kind = Literal["latent", "data", "factor", "deterministic", "param"]
+_KEY = ""  # the label of the random key among a trace's inputs
 
 
 @dataclass(frozen=True)
@@ -42,8 +44,10 @@ class Site:
     moving_bounds: tuple[bool, bool] = (False, False)  # does the lower, or the upper, bound read other sites?
     moving_mask: bool = False
     derived_observation: bool = False  # obs= holds a function of latent sites
+    noisy: bool = False  # its law or observation reads random numbers that no site holds
     open_bounds: tuple[bool, bool] = (False, False)
     joint: str = ""
+    states: range | None = None  # the values of each entry of a discrete site, if they are fixed and finite
     footprint: int = 0  # about how many values one draw takes, such as a score for each category
 
     @property
@@ -97,6 +101,15 @@ def _free_shape(fn: dist.Distribution, shape: tuple[int, ...]) -> tuple[int, ...
         return None
 
 
+def _states(fn: dist.Distribution) -> range | None:
+    low, high = bounds(fn)
+    # A bound that is an array may be an input, which other data sets change.
+    fixed = isinstance(low, Integral) and isinstance(high, Integral)
+    return (
+        range(int(low), int(high) + 1) if fixed and is_discrete(fn) and not unwrap(fn)[0].event_dim else None
+    )
+
+
 def _dims(message: Message, ndim: int) -> tuple[str | None, ...]:
     event_dim = message["fn"].event_dim if message["type"] == "sample" else 0
     plates = {ndim - event_dim + frame.dim: frame for frame in message.get("cond_indep_stack", ())}
@@ -133,6 +146,7 @@ def _describe(message: Message, trace: Trace, data: Sequence[str]) -> dict[str, 
         "subsampled": any("subsampled" in trace.get(f.name, ()) for f in message["cond_indep_stack"]),
         "open_bounds": _open_bounds(fn),
         "joint": _joint(fn),
+        "states": None if message["is_observed"] else _states(fn),
         "footprint": largest
         + math.prod(shape) * (1 if base.event_dim else max(largest // math.prod(base.batch_shape), 1)),
     }
@@ -142,7 +156,7 @@ def conditionals(trace: Trace) -> dict[tuple[str, str], Any]:
     """All that the sites' laws are made of, given the values at the sample sites."""
     parts: dict[tuple[str, str], Any] = {}
     for name, message in trace.items():
-        if message["type"] == "deterministic":
+        if message["type"] == "deterministic" and hasattr(message["value"], "shape"):
             parts[name, "law"] = message["value"]
         elif message["type"] == "sample":
             parts[name, "law"], parts[name, "mask"] = unwrap(message["fn"])
@@ -179,19 +193,30 @@ def read_sites(call: Callable[[], Any], data: Sequence[str]) -> dict[str, Site]:
 
     jax.make_jaxpr(look)()
     draft = [Site(**site, parents=frozenset()) for site in fields.values()]
-    flow = Dependence(lambda values: conditionals(run(call, values)), placeholders(draft))
-    observations = Dependence(
-        lambda values: {name: m["value"] for name, m in run(call, values).items() if m.get("is_observed")},
-        placeholders([site for site in draft if not site.observed]),
+
+    def flow_to(outputs: Callable[[Trace], Any], sources: Iterable[Site]) -> Dependence:
+        def function(arrays: dict[Any, Any]) -> Any:
+            values = dict(arrays)
+            return outputs(run(call, values, key=values.pop(_KEY)))
+
+        return Dependence(function, placeholders(sources) | {_KEY: np.zeros(2, np.uint32)})
+
+    flow = flow_to(conditionals, draft)
+    observations = flow_to(
+        lambda trace: {
+            name: message["value"] for name, message in trace.items() if message.get("is_observed")
+        },
+        [site for site in draft if not site.observed],
     )
     sites = {}
     for site in draft:
-        name = site.name
+        name, parents = site.name, flow.inputs((site.name, "law"), (site.name, "mask"))
+        behind = observations.inputs(name) if site.sampled and site.observed else frozenset()
         if site.sampled:
             fields[name] |= {
                 "moving_bounds": (bool(flow.inputs((name, "low"))), bool(flow.inputs((name, "high")))),
                 "moving_mask": site.masked and bool(flow.inputs((name, "mask"))),
-                "derived_observation": site.observed and bool(observations.inputs(name)),
+                "derived_observation": bool(behind),
             }
-        sites[name] = Site(**fields[name], parents=flow.inputs((name, "law"), (name, "mask")))
+        sites[name] = Site(**fields[name], parents=parents - {_KEY}, noisy=_KEY in parents | behind)
     return sites

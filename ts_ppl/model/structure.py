@@ -102,6 +102,16 @@ def curves(parameters: Mapping[str, np.ndarray], rows: int) -> dict[str, np.ndar
     return found
 
 
+def typical_covariance(parameters: Mapping[str, np.ndarray], rows: int) -> np.ndarray | None:
+    """The mean over draws of a law's covariance matrix, each at unit trace; None if it has no such matrix."""
+    for name, roots in parameters.items():
+        if name.startswith("scale_tril:") and roots.shape[1:] == (rows, rows):
+            roots = roots[np.isfinite(roots).all((1, 2))]
+            roots = roots / np.linalg.norm(roots, axis=(1, 2), keepdims=True)
+            return (roots @ roots.mT).mean(0) if len(roots) else None
+    return None
+
+
 class LawFacts(NamedTuple):
     clusters: int  # mixture components
     has_atoms: bool
@@ -123,7 +133,7 @@ def law_facts(problem: Problem, name: str) -> LawFacts:
     censored = (law.low is not None, law.high is not None) if isinstance(law, Censored) else (False, False)
     positive = isinstance(law, Censored) and law.base_dist.support is constraints.positive
     return LawFacts(
-        max([getattr(law, "mixture_size", 1), *counts]),
+        max([getattr(law, "mixture_size", 1 + isinstance(law, dist.discrete.ZeroInflatedProbs)), *counts]),
         site.discrete or isinstance(law, Censored | Rounded),
         censored,
         positive,

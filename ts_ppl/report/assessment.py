@@ -23,7 +23,6 @@ from ts_ppl.report.trials import Method, Trials, as_method, labelled, run
 from ts_ppl.seeds import Seed, generator
 from ts_ppl.simulation import chunks
 from ts_ppl.two_stage import Estimator
-from ts_ppl.two_stage.reader import design_digest
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -207,8 +206,7 @@ def assess(
     notes = [
         f"{label!r} was trained for another model, prior or design."
         for label, estimator in labelled(estimators).items()
-        if isinstance(estimator, Estimator)
-        and estimator.reader.digest not in (None, design_digest(problem, estimator.reader.targets))
+        if isinstance(estimator, Estimator) and not estimator.reader.has_model_of(problem)
     ]
     with progress("Assessing", repeats * len(points), "data sets") as bar:
         for i, (name, (point, given)) in enumerate(points.items()):

@@ -9,10 +9,10 @@ import pandas as pd
 
 from ts_ppl.errors import ModelError
 from ts_ppl.inference import Posterior
-from ts_ppl.model.data_arguments import reads_observations
 from ts_ppl.model.obstacles import simulation_obstacles
 from ts_ppl.model.problem import Problem
 from ts_ppl.model.program import Program
+from ts_ppl.seeds import key_words
 from ts_ppl.simulation.sampler import Sampler
 
 Values = dict[str, np.ndarray]
@@ -30,22 +30,29 @@ class PredictiveCheck(NamedTuple):
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _constrain(program: Program, inputs: Any, points: jax.Array) -> Any:
-    def latents(point: jax.Array) -> Any:
-        values = program.density(inputs, point).values
-        return {site.name: values[site.name] for site in program.latents}
+def _constrain(program: Program, inputs: Any, points: jax.Array, keys: jax.Array) -> Any:
+    """The latent sites at each point. Those that the posterior summed out are drawn, given the data."""
 
-    return jax.vmap(latents)(points)
+    def latents(pair: tuple[jax.Array, jax.Array]) -> Any:
+        free = program.split(pair[0])
+        trace, table = program.trace(inputs, free, free=free), program.table(inputs, free, free)
+        values = {name: trace[name]["value"] for name in free}
+        if program.summed and table:
+            values |= program.summed.at(*table.draw(jax.random.wrap_key_data(pair[1])))
+        return values
+
+    return jax.lax.map(latents, (points, keys)) if program.summed else jax.vmap(latents)((points, keys))
 
 
 def latent_draws(posterior: Posterior) -> Values:
-    """Equally weighted draws of every latent site, in random order."""
-    problem, sample = posterior.problem, posterior.samples[0]
-    picks = np.random.default_rng(0).permutation(sample.resampled(_MOST_DRAWS))
+    """Equally weighted draws of the latent sites, in random order."""
+    problem, sample, rng = posterior.problem, posterior.samples[0], np.random.default_rng(0)
+    picks = rng.permutation(sample.resampled(_MOST_DRAWS))
     if all(site.name in problem.targets for site in problem.program.latents):
         return {site.name: posterior.draws[site.name][picks] for site in problem.program.latents}
     with jax.enable_x64(True):
-        return jax.tree.map(np.asarray, _constrain(problem.program, problem.inputs, sample.points[picks]))
+        found = _constrain(problem.program, problem.inputs, sample.points[picks], key_words(rng, len(picks)))
+    return jax.tree.map(np.asarray, found)
 
 
 def _series(problem: Problem, data: Values) -> Values:
@@ -104,11 +111,9 @@ def _sorted_sites(problem: Problem) -> list[str]:
 
 def _require_replicates(problem: Problem) -> None:
     # The latent sites are given, so nothing about their priors stands in the way.
-    about_priors = ("A prior", *(f"Site {site.name!r} " for site in problem.program.latents))
-    reasons = list(simulation_obstacles(problem))
-    for reason in [*reasons, reads_observations(problem)] if reasons else []:
-        if reason and not reason.startswith(about_priors):
-            raise ModelError(reason)
+    for found in simulation_obstacles(problem):
+        if found.kind != "prior":
+            raise ModelError(found.message)
 
 
 def check(problem: Problem, draws: Values, rng: np.random.Generator) -> PredictiveCheck:
