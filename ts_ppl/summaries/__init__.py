@@ -1,7 +1,7 @@
 """First stages: a data set in, a few numbers out. Join several with ``+`` or a list."""
 
 from ts_ppl.summaries.autoregressive import Autoregressive
-from ts_ppl.summaries.base import Summary
+from ts_ppl.summaries.base import Summary, TableSummary
 from ts_ppl.summaries.frequencies import Frequencies
 from ts_ppl.summaries.identity import Identity
 from ts_ppl.summaries.learned import Learned
@@ -25,5 +25,6 @@ __all__ = [
     "Score",
     "Spectrum",
     "Summary",
+    "TableSummary",
     "Volatility",
 ]

@@ -28,6 +28,7 @@ class Block:
         design: Curves ``(rows, k)`` that span how the location varies over the rows.
         dispersion: The same for the log of the noise scale.
         precision: Known relative weights of the rows.
+        covariance: A typical covariance of the rows, up to a factor, if they are one Gaussian vector.
         normal: The noise is known to be Gaussian.
         limits: Values ``(columns, rows or 1)`` at which the data are censored.
         whole: The values should be kept whole, if they are not too many.
@@ -45,6 +46,7 @@ class Block:
     design: np.ndarray | None = None
     dispersion: np.ndarray | None = None
     precision: np.ndarray | None = None
+    covariance: np.ndarray | None = None
     normal: bool = False
     clusters: int = 1
     whole: bool = False

@@ -18,6 +18,7 @@ from ts_ppl.summaries import (
     Volatility,
 )
 from ts_ppl.summaries.autoregressive import memory
+from ts_ppl.summaries.bands import Bands
 from ts_ppl.summaries.base import Context, Part, TableSummary, standardise
 from ts_ppl.summaries.block import Block
 from ts_ppl.summaries.censored import CensoredQuantiles
@@ -29,6 +30,7 @@ from ts_ppl.summaries.dynamics import (
     PooledLags,
     is_linear_gaussian,
 )
+from ts_ppl.summaries.excess_zeros import ExcessZeros
 from ts_ppl.summaries.frequencies import atoms
 from ts_ppl.summaries.mixture import MixtureQuantiles
 from ts_ppl.summaries.volatility import has_volatility
@@ -51,7 +53,20 @@ def default_parts(context: Context, is_smooth: Callable[[Block], bool]) -> list[
                 chosen += _for_structured(block, context)
         else:
             chosen += _for_structured(block, context)
-    return [summary.on(block, context) for summary, block in chosen]
+        if block.covariance is not None:
+            chosen += [(Bands.of_covariance(block.covariance, block.design), block)]
+        elif block.kind == "design" and block.design is not None and block.width <= _FEW_COLUMNS:
+            # More curves than parameters mean a nonlinear model; if they fill the rows, no residual is left.
+            crowded = block.design.shape[1] > max(context.num_targets, block.rows / 2)
+            chosen += [(Bands.of_curves(block.design), block)] if crowded else []
+        if block.clusters > 1 and block.design is not None and _are_counts(block):
+            chosen += [(ExcessZeros(), block)] if block.design.shape[1] < _FEW_VALUES else []
+    return [summary.on(replace(block, covariance=None), context) for summary, block in chosen]
+
+
+def _are_counts(block: Block) -> bool:
+    domain = block.domain
+    return bool(domain.discrete and (domain.low == -0.5).all() and np.isinf(domain.high).all())
 
 
 def _for_exchangeable(block: Block, context: Context, is_smooth: Callable[[Block], bool]) -> Choice:
@@ -100,15 +115,13 @@ def _for_structured(block: Block, context: Context) -> Choice:
         return [(Moments(2), block), *_across_columns(block), *lags]
     if block.kind == "design" or block.rows < 8:
         return [(LeastSquares(), block)]
-    if block.width > _FEW_COLUMNS or block.domain.discrete or block.rows < _LONG_SERIES:
-        return _for_series(block, context)
-    table = block.read(context.sample())[:128]
-    if not has_volatility(table, block):
+    fits = block.width <= _FEW_COLUMNS and not block.domain.discrete and block.rows >= _LONG_SERIES
+    if not (fits and has_volatility(block.read(context.sample()), block)):
         return _for_series(block, context)
     fit = Volatility().fitted(block, context)
     # Where the fit leaves nothing unexplained, further statistics would only carry noise into the estimate,
     # and bias too if the real data have heavier tails than the model, as returns do.
-    alone = block.width == 1 and block.design is None and fit.explains(table, block)
+    alone = block.width == 1 and block.design is None and fit.limits is not None
     return [(fit, block), *([] if alone else _for_series(block, context))]
 
 

@@ -3,14 +3,18 @@
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from itertools import permutations
 
 import numpy as np
 import numpyro.distributions as dist
 
+from ts_ppl.distributions import BlackBox
 from ts_ppl.domain import Domain
 from ts_ppl.model.problem import Problem
 from ts_ppl.model.roles import local_sites
-from ts_ppl.model.structure import are_exchangeable, curves, law_facts, parameters_at
+from ts_ppl.model.sites import Site
+from ts_ppl.model.structure import are_exchangeable, curves, law_facts, parameters_at, typical_covariance
+from ts_ppl.simulation.boxes import black_boxes
 from ts_ppl.summaries.block import Block, Data
 from ts_ppl.summaries.least_squares import span
 
@@ -79,6 +83,9 @@ def model_blocks(problem: Problem, targets: Sequence[str], draws: Callable[[], D
     for block in _groups(shapes, masks):
         block = _described(problem, _with_domain(block, domains, shapes))
         first = problem.sites[block.sites[0]]
+        if any(problem.sites[n].family is BlackBox or problem.sites[n].noisy for n in block.sites):
+            blocks.append(_opaque(problem, block, draws()))
+            continue
         # A table of scalar draws with its own law in each cell, or with holes, is one long column.
         cells = len(block.sites) == 1 and len(first.shape) > 1 and first.sampled and not first.event_dim
         if block.kind != "plain" and not _plainly_iid(problem, block):
@@ -94,7 +101,41 @@ def model_blocks(problem: Problem, targets: Sequence[str], draws: Callable[[], D
                 first.shape,
             )
         blocks.append(block)
+    return blocks + [_with_domain(block, domains, shapes) for block in _complete_rows(problem, masks)]
+
+
+def _complete_rows(problem: Problem, masks: Mapping[str, np.ndarray]) -> list[Block]:
+    """Sites with different masks stand apart. Where their rows depend on each other, these keep the pairs."""
+    by_length: dict[int, list[Site]] = {}
+    for site in map(problem.sites.__getitem__, problem.data_sites):
+        if site.size > 1 and site.shape[0] > 1:
+            by_length.setdefault(site.shape[0], []).append(site)
+    local, blocks = {site.name for site in local_sites(problem.program)}, []
+    for rows, sites in by_length.items():
+        seen = np.array(
+            [np.broadcast_to(masks.get(s.name, True), s.shape).reshape(rows, -1).all(1) for s in sites]
+        )
+        linked = any(a.name in b.parents or a.parents & b.parents & local for a, b in permutations(sites, 2))
+        if linked and (seen != seen[0]).any() and (keep := seen.all(0)).sum() > 2:
+            columns = sum(site.size for site in sites) // rows
+            blocks.append(Block(tuple(site.name for site in sites), int(keep.sum()), columns, keep=keep))
     return blocks
+
+
+def _opaque(problem: Problem, block: Block, draws: Data) -> Block:
+    """A black box, or a site made of raw random numbers, shows its structure and support only in draws."""
+    own = {name: draws[name] for name in block.sites}
+    declared = {name: problem.domain(name) for name in own}
+    domains = _recorded_domains(own, own) | {
+        name: domain for name, domain in declared.items() if np.isfinite(domain.low).any() or domain.discrete
+    }
+    block = _with_domain(block, domains, {name: problem.sites[name].shape for name in own})
+    boxes = black_boxes(problem)
+    only = boxes.get(block.sites[0], []) if len(own) == 1 else []
+    iid = bool(only) and all(box.has_iid_rows for box in only)
+    if block.kind == "plain" or (iid and not problem.sites[block.sites[0]].scanned):
+        return block
+    return _tested(block, block.domain.to_real(block.read(own)))
 
 
 def _described(problem: Problem, block: Block) -> Block:
@@ -133,7 +174,7 @@ def _examined(
     problem: Problem, block: Block, targets: Sequence[str], draws: Data, cells: tuple[int, ...] | None = None
 ) -> Block:
     """``block`` with its kind and design, from how the laws of its rows, or of its ``cells``, differ."""
-    size = sum(site.size for site in problem.sites.values())
+    size = sum(max(site.size, site.footprint) for site in problem.sites.values())
     draws = {name: values[: max(4, _PROBE_VALUES // size)] for name, values in draws.items()}
     rows = block.rows if block.keep is None else len(block.keep)
     nuisance = [s.name for s in local_sites(problem.program) if s.kind == "latent" and s.name not in targets]
@@ -175,6 +216,10 @@ def _examined(
     if "location" in found:
         most = max(24, 2 * sum(problem.sites[name].size for name in targets))
         block = replace(block, design=span(np.concatenate(found["location"], axis=1)[:, :2048], most)[:, 1:])
+    if ordered and len(sites) == 1 and block.columns == 1 and block.keep is None:
+        block = replace(
+            block, covariance=typical_covariance(parameters_at(problem, draws)[sites[0].name], rows)
+        )
     if "noise" in found and not ordered:
         log_scale = np.concatenate(found["noise"], axis=1)
         centred = log_scale - log_scale.mean(0)
@@ -216,9 +261,7 @@ def _pulled_in(values: np.ndarray) -> np.ndarray:
     return median + 0.01 * (values - median)
 
 
-def recorded_blocks(sample: Data, data: Data) -> tuple[list[Block], dict[str, Domain]]:
-    """Supports inferred from recorded ``data``, and blocks from a ``sample`` of them."""
-    shapes = {name: values.shape[1:] for name, values in data.items()}
+def _recorded_domains(sample: Data, data: Data) -> dict[str, Domain]:
     domains = {}
     for name, values in data.items():
         finite = sample[name][np.isfinite(sample[name])]
@@ -228,6 +271,15 @@ def recorded_blocks(sample: Data, data: Data) -> tuple[list[Block], dict[str, Do
         positive = least >= 0 if discrete else least > 0 and np.median(finite) > 2 * least
         high = 1.0 if discrete and positive and most <= 1 else np.inf
         domains[name] = Domain(np.array(0.0 if positive else -np.inf), np.array(high), discrete=discrete)
+    return domains
+
+
+def recorded_blocks(sample: Data, data: Data) -> tuple[list[Block], dict[str, Domain]]:
+    """Supports inferred from recorded ``data``, and blocks from a ``sample`` of them."""
+    shapes, domains = (
+        {name: values.shape[1:] for name, values in data.items()},
+        _recorded_domains(sample, data),
+    )
     blocks = [_with_domain(block, domains, shapes) for block in _groups(shapes, {})]
     return [b if b.kind == "plain" else _tested(b, b.domain.to_real(b.read(sample))) for b in blocks], domains
 
