@@ -99,13 +99,21 @@ class _Describer:
         if inspect.ismethod(value) or inspect.isbuiltin(value):
             owner = None if isinstance(value.__self__, ModuleType) else value.__self__
             return self(getattr(value, "__func__", value.__name__)), self(owner)
-        if isinstance(value, FunctionType) and not _is_library(value.__globals__.get("__name__")):
+        if isinstance(value, FunctionType) and (
+            "<" in value.__qualname__  # a closure or a lambda, which no name identifies
+            or not _is_library(value.__globals__.get("__name__"))
+        ):
             return self._function(value)
         if isinstance(value, type):
             return [self(own) for own in _methods(value)] or value.__name__
         if callable(value) and hasattr(value, "__name__"):  # a library's, perhaps wrapped around the user's
             inner = getattr(value, "__wrapped__", None) or getattr(value, "pyfunc", None)
-            return value.__name__, self(inner) if inner and not _is_library(inner.__module__) else None
+            package = str(value.__module__).partition(".")[0] if isinstance(value, FunctionType) else ""
+            return (
+                package,
+                value.__name__,
+                self(inner) if inner and not _is_library(inner.__module__) else None,
+            )
         return self._object(value)
 
     def _function(self, function: FunctionType) -> Any:
@@ -148,7 +156,7 @@ class _Describer:
                 return value.__name__
             if name == SHAPE:
                 if hasattr(value, "shape") or isinstance(value, list | tuple):
-                    return self(getattr(value, "shape", None) or len(value) if np.ndim(value) else ())
+                    return self(value.shape if hasattr(value, "shape") else (len(value),))
                 break
             value = getattr(value, name, None)
         return self(value)

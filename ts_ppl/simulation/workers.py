@@ -11,10 +11,12 @@ import sys
 import threading
 import uuid
 from collections.abc import Callable, Iterator
+from concurrent.futures import BrokenExecutor
 from multiprocessing.connection import Connection
 from typing import Any
 
 import cloudpickle
+import jax
 
 from ts_ppl.errors import ModelError
 from ts_ppl.model.problem import Problem
@@ -68,11 +70,9 @@ def draw_chunk(parcel: Parcel, first: int, last: int) -> Chunk | Failure:
     if parcel.make is not None:
         return joined(parcel.make(first, last))
     if os.getpid() != _IMPORTED_IN or isinstance(multiprocessing.current_process(), _FORKED):
-        with _deputy_lock:
-            _deputy().send((parcel, first, last))
-            return _deputy().recv()
+        return _delegate(parcel, first, last)
     try:
-        with tracing:
+        with tracing, jax.enable_x64(True):  # or JAX arrays would arrive in single precision
             make = _opened(parcel.content)
         with single_blas():
             return joined(make(first, last))
@@ -96,6 +96,18 @@ def _deputy() -> Any:
     with theirs:
         ours.process = subprocess.Popen(command, pass_fds=[theirs.fileno()])  # type: ignore[attr-defined]
     return ours
+
+
+def _delegate(*task: Any) -> Chunk | Failure:
+    with _deputy_lock:
+        try:
+            _deputy().send(task)
+            return _deputy().recv()
+        except (EOFError, ConnectionError):
+            _deputy.cache_clear()
+            raise BrokenExecutor(
+                "A worker process died. Run again; cache= keeps what was finished."
+            ) from None
 
 
 def serve(descriptor: int) -> None:

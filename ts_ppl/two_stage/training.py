@@ -38,7 +38,9 @@ from ts_ppl.two_stage.support import Support
 
 # Default numbers of simulations: for a linear second stage, and for a network.
 _FIRST, _FULL = 2**15 + 2**13, 200_000
-_LEAST, _HELD_DRAWS = 50, 2048
+_LEAST = 50
+# A linear second stage holds as many simulations as its corrections read, and at least so many draws.
+_HELD, _HELD_DRAWS = 50_000 + 2**13, 2048
 
 
 def train(
@@ -158,7 +160,7 @@ def _fit_bayes(
     first = first if regressor is None or isinstance(regressor, Linear) else full
     stream = stream and first <= MOST_STREAMED and (regressor is None or isinstance(regressor, Linear))
     examples = collector.examples(
-        min(first, max(_FIRST // repeats, _HELD_DRAWS) * repeats) if stream else first
+        min(first, max(_HELD // repeats, _HELD_DRAWS) * repeats) if stream else first
     )
     support = Support.fit(source.shapes, *source.supports(), examples.targets)
     tasks: list[Task] = []

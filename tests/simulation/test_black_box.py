@@ -1,0 +1,210 @@
+import functools
+import types
+
+import jax
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pytest
+from numpyro.contrib.control_flow import scan
+from numpyro.infer import Predictive
+from scale_models import LINEAR, SIZE, calls, problem_of
+from scipy import stats
+
+import ts_ppl as ts
+from ts_ppl.distributions import BlackBox
+from ts_ppl.distributions.code_digest import code_digest
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*atypical:ts_ppl.errors.ReliabilityWarning")
+
+
+def test_each_draw_is_one_fresh_call_in_double_precision():
+    calls.clear()
+    problem = problem_of()
+    assert "BlackBox" in repr(problem)
+    assert not calls
+    draws = ts.simulate(problem, 101)
+    np.testing.assert_array_equal(calls, draws.params["rate"])
+    assert (draws.data["y"] != draws.data["y"].astype(np.float32)).all()
+    scaled = (draws.data["y"] * draws.params["rate"][:, None]).ravel()
+    assert len(np.unique(scaled.round(12))) == scaled.size
+    assert stats.kstest(scaled, "expon").pvalue > 0.01
+    assert not np.isin(ts.simulate(problem, 5, seed=1).data["y"], draws.data["y"]).any()
+
+
+def grouped(y=None):
+    weights = numpyro.sample("weights", dist.Normal(0, 1).expand([2]))
+    with numpyro.plate("groups", 3):
+        mean = numpyro.sample("mean", dist.Normal(0, 100))
+        box = BlackBox(lambda rng, m, w: m + np.append(w, rng.normal(size=2)), mean, weights, shape=4)
+        numpyro.sample("y", box, obs=y)
+
+
+@pytest.mark.parametrize("route", ["simulate", "Predictive", "parallel"])
+def test_a_plate_deals_out_its_own_parameters_and_shares_the_others(route):
+    if route == "simulate":
+        pairs = ts.simulate(ts.simulator(grouped, data=["y"]).bind(), 200)
+        draws = pairs.params | pairs.data
+    else:
+        draws = Predictive(grouped, num_samples=200, parallel=route == "parallel")(jax.random.key(0))
+    rest = np.asarray(draws["y"] - draws["mean"][..., None])
+    np.testing.assert_allclose(
+        rest[..., :2], np.broadcast_to(draws["weights"][:, None], (200, 3, 2)), atol=1e-4
+    )
+    np.testing.assert_allclose(np.cov(rest[..., 2:].reshape(200, 6).T), np.eye(6), atol=0.3)
+
+
+def test_boxes_feed_one_another_and_ordinary_sites():
+    @ts.simulator(targets=["rate", "count"], data=["y", "z"])
+    def chain():
+        rate = numpyro.sample("rate", dist.Uniform(1, 5))
+        counts = dist.constraints.nonnegative_integer
+        count = numpyro.sample("count", BlackBox(lambda rng, r: 2**60 + rng.poisson(r), rate, support=counts))
+        y = numpyro.sample("y", dist.Normal(count - 2**60, 1e-9))
+        numpyro.sample(
+            "z", BlackBox(lambda rng, p: [p["y"], len(p["mode"])], {"y": y, "mode": "abc"}, shape=2)
+        )
+
+    draws = ts.simulate(chain.bind(), 300)
+    assert np.mean(draws.params["count"] - 2**60 - draws.params["rate"]) == pytest.approx(0, abs=0.3)
+    np.testing.assert_allclose(draws.data["y"], draws.params["count"] - 2**60, atol=1e-7)
+    np.testing.assert_array_equal(draws.data["z"], np.column_stack([draws.data["y"], np.full(300, 3)]))
+
+
+def test_a_box_inside_a_scan():
+    def advance(rng, previous, phi):
+        calls.append(phi)
+        if phi > 1:
+            raise OverflowError("unstable")
+        return phi * previous + rng.normal()
+
+    @ts.simulator
+    def series(y):
+        phi = numpyro.sample("phi", dist.Uniform(0.7, 0.9))
+        scan(lambda last, obs: (numpyro.sample("y", BlackBox(advance, last, phi), obs=obs),) * 2, 0.0, y)
+
+    calls.clear()
+    y = ts.simulate(series.bind(np.zeros(30)), 21).data["y"]
+    assert len(calls) == 21 * 30
+    assert np.vdot(y[:, 1:], y[:, :-1]) / np.vdot(y[:, :-1], y[:, :-1]) == pytest.approx(0.8, abs=0.08)
+    with pytest.raises(OverflowError, match="unstable"):
+        ts.simulate(series.bind(np.zeros(30)), 21, given={"phi": 2.0})
+
+
+@pytest.mark.parametrize(
+    ("result", "message"),
+    [(np.ones(3), r"shape \(3,\), but shape=\(20,\)"), (None, "real numbers"), (["a"] * 20, "real numbers")],
+)
+def test_a_wrong_result_is_named(result, message):
+    with pytest.raises(ts.ModelError, match=f"{message}.*site 'y' at rate="):
+        ts.simulate(problem_of(lambda rng, rate, size: result), 3)
+
+
+@pytest.mark.parametrize("method", [ts.mle, ts.nuts, ts.weighted])
+def test_likelihood_methods_say_what_is_missing(method):
+    with pytest.raises(ts.ModelError, match=r"'y'.*no likelihood.*ts\.train"):
+        method(problem_of())
+
+
+def test_enclosed_arguments_work_and_enclosed_sites_are_refused():
+    def model(x, y, enclose_site=False):
+        slope = numpyro.sample("slope", dist.Normal(0, 1))
+        other = slope if enclose_site else 0
+        numpyro.sample("y", BlackBox(lambda rng, b: b * x + other + np.zeros(len(y)), slope, shape=3), obs=y)
+
+    x = np.array([1.0, 2.0, 4.0])
+    draws = ts.simulate(ts.simulator(model).bind(x, x / 3), 4)
+    np.testing.assert_array_equal(draws.data["y"], draws.params["slope"][:, None] * x)
+    with pytest.raises(ts.ModelError, match="Pass it as a parameter"):
+        ts.simulator(model).bind(x, x / 3, True)
+
+
+def test_default_training_and_refinement_reach_the_posterior_mean():
+    calls.clear()
+    problem = problem_of()
+    estimator = ts.train(problem, regressor=LINEAR)
+    assert len(calls) == len(set(calls)) == estimator.training["simulations"] == 5000
+    assert estimator.first_stage.description == "Quantiles(y)"
+    rng = np.random.default_rng(0)
+    y = rng.exponential(size=(200, SIZE)) / rng.gamma(3, 0.5, (200, 1))
+    exact = stats.gamma(3 + SIZE, scale=1 / (2 + y.sum(1)))
+    assert np.mean(((estimator.estimate_many(y).point["rate"] - exact.mean()) / exact.std()) ** 2) < 0.06
+    refined = estimator.refine(problem.simulator.bind(y[0]), num_simulations=1000).point["rate"]
+    assert refined == pytest.approx(exact.mean()[0], abs=0.5 * exact.std()[0])
+    with pytest.raises(ts.DataError, match="another design"):
+        estimator.estimate(problem_of(lambda rng, rate, size: rng.exponential(rate, size)))
+
+
+def test_recorded_draws_are_not_simulated_again():
+    problem = problem_of()
+    draws = ts.simulate(problem, 200)
+    calls.clear()
+    assert ts.train(problem, simulations=draws, regressor=LINEAR).training["simulations"] == 200
+    assert not calls
+
+
+def test_serial_dependence_is_found_from_draws():
+    def walk(rng, phi):
+        values = rng.normal(size=100)
+        for t in range(1, 100):
+            values[t] += phi * values[t - 1]
+        return values
+
+    @ts.simulator(data=["y"])
+    def series():
+        numpyro.sample("y", BlackBox(walk, numpyro.sample("phi", dist.Uniform(-0.8, 0.8)), shape=100))
+
+    estimator = ts.train(series.bind(), num_simulations=1500, regressor=LINEAR)
+    assert estimator.validation.loc["phi", "rmse"] < 0.11  # the bound is about 0.09, and the prior's sd 0.46
+
+
+class Machine:
+    def __init__(self, scale):
+        self.scale, self.runs, self.log = scale, 0, []
+
+    def __call__(self, rng):
+        self.runs += 1
+        self.log.append(self.runs)
+        return rng.normal(0, self.scale)
+
+
+def test_digests_tell_functions_and_what_they_read_apart():
+    def scaled(value):
+        return lambda rng: rng.normal(0, value)
+
+    def through(helper):
+        return lambda rng: helper(rng)
+
+    def configured(settings):
+        return lambda rng: rng.normal(0, settings.scale)
+
+    def variants():
+        values = [1.0, 2.0, np.ones(2000), np.append(np.ones(1999), 2), {"a": 1}, {"a": 2}, [1], "1"]
+        yield from map(scaled, [*values, stats.norm(0, 1), stats.norm(0, 2), np.sin, np.cos])
+        yield from (lambda a, b: a - b, lambda a, b: b - a, lambda a, b=1: a - b)
+        yield from (through(scaled(1)), through(scaled(2)), Machine(1), Machine(2), Machine(3).__call__)
+        yield from (functools.partial(scaled, value) for value in (1, 2))
+        yield from (configured(types.SimpleNamespace(scale=value)) for value in (1, 2))
+        yield from (eval(source) for source in ("lambda a, b: a * b", "lambda a, b: a / b"))
+
+    digests = list(map(code_digest, variants()))
+    assert len(set(digests)) == len(digests)
+    assert digests == list(map(code_digest, variants()))
+
+
+def test_digests_ignore_what_the_code_itself_changes():
+    count, tally, seen, machine = 0, {"calls": 0}, [], Machine(1)
+
+    def note(value):
+        seen.append(value)
+
+    def counting(rng):
+        nonlocal count
+        count += 1
+        tally["calls"] += 1
+        note(len(seen))
+        return machine(rng)
+
+    before = code_digest(counting)
+    counting(np.random.default_rng(0))
+    assert code_digest(counting) == before
