@@ -4,7 +4,7 @@ import exact
 import numpy as np
 import sbibm_tasks
 from gallery_models import GALLERY
-from harness import fresh, options, print_table
+from harness import fresh, has_data, options, print_table
 from methods import fit
 
 from ts_ppl.labels import flatten
@@ -38,5 +38,5 @@ if __name__ == "__main__":
     peers = ["sbi", "BayesFlow"] if "peers" in chosen.sections else []
     if "gallery" in chosen.sections:
         table("Gallery", GALLERY, ["ts_ppl", *peers], 20_000, chosen.quick)
-    if "sbibm" in chosen.sections:
+    if "sbibm" in chosen.sections and has_data("sbibm"):
         table("sbibm", sbibm_tasks.TASKS, ["ts_ppl", *peers[:1]], 10_000, chosen.quick)

@@ -13,6 +13,13 @@ import psutil
 DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 
 
+def has_data(what):
+    """Are the public reference data at hand? Licences keep them out of the repository."""
+    if not DATA.is_dir():
+        print(f"\nSkipped {what}: the reference data are not in ../shared/data.")
+    return DATA.is_dir()
+
+
 def options(description, sections=()):
     """``--quick``, and the sections to run (all by default)."""
     parser = argparse.ArgumentParser(description=description)

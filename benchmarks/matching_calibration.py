@@ -1,11 +1,9 @@
-"""How often bootstrap intervals cover the truth, and how often the mismatch verdict is given.
-
-python benchmarks/matching_calibration.py
-"""
+"""How often bootstrap intervals cover the truth, and how often the mismatch verdict is given."""
 
 import warnings
 
 import numpy as np
+from harness import options
 
 from ts_ppl.errors import ReliabilityWarning
 from ts_ppl.matching import affine, match_many
@@ -31,14 +29,19 @@ def share(events):
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore", ReliabilityWarning)  # the verdicts are counted instead
+    unit = 5 if options(__doc__).quick else 100
     for name in ("Gaussian", "Cauchy", "exponential"):
-        intervals = fit(name, name, 200, 100).interval(0.9, num_resamples=200)
+        intervals = fit(name, name, 2 * unit, 100).interval(0.9, num_resamples=200)
         covered = {
             key: share((low < TRUTH[key]) & (TRUTH[key] < high)) for key, (low, high) in intervals.items()
         }
         print(f"90% interval, {name}, n = m = 100: {covered}")
     for name in FAMILIES:
-        print(f"False mismatches, {name}, n = m = 100: {(~fit(name, name, 2000, 100).alike).sum()} of 2,000")
+        print(
+            f"False mismatches, {name}, n = m = 100: {(~fit(name, name, 20 * unit, 100).alike).sum()} of {20 * unit}"
+        )
     for name in ("Cauchy", "exponential", "uniform"):
-        rates = {size: f"{(~fit(name, 'Gaussian', 100, size).alike).mean():.0%}" for size in (100, 300, 1000)}
+        rates = {
+            size: f"{(~fit(name, 'Gaussian', unit, size).alike).mean():.0%}" for size in (100, 300, 1000)
+        }
         print(f"Mismatches found, {name} against Gaussian, by n = m: {rates}")

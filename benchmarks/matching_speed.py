@@ -1,15 +1,8 @@
-"""Time, memory and compilations of density matching. Each memory figure comes from a fresh process.
-
-python benchmarks/matching_speed.py
-"""
-
-import resource
-import subprocess
-import sys
-import time
+"""Time, memory and compilations of density matching. Each memory figure comes from a fresh process."""
 
 import jax
 import numpy as np
+from harness import best_time, fresh, measured, options, print_table, timed
 
 from ts_ppl.matching import Correlation, affine, kernel_sums, match, match_many
 
@@ -23,16 +16,6 @@ CASES = {
     "noisy, l = m": ((25_000, 50_000, 100_000), 1, lambda w: {"noise": w}),
     "adversarial": ((25_000, 100_000), 1, lambda w: {"method": "adversarial"}),
 }
-
-
-def timed(function, repeats=1):
-    """The function's result and its least time in seconds."""
-    times = []
-    for _ in range(repeats):
-        began = time.perf_counter()
-        result = function()
-        times.append(time.perf_counter() - began)
-    return result, min(times)
 
 
 def direct_sums(x, y):
@@ -50,9 +33,8 @@ def direct_sums(x, y):
 
 def sums():
     x, y = np.random.default_rng(0).normal(size=(2, 10_000))
-    fast, fast_time = timed(lambda: kernel_sums(x, y), 20)
-    direct, direct_time = timed(lambda: direct_sums(x, y), 3)
-    gap = np.abs(np.divide(fast, direct) - 1).max()
+    fast_time, direct_time = best_time(lambda: kernel_sums(x, y), 20), best_time(lambda: direct_sums(x, y), 3)
+    gap = np.abs(np.divide(kernel_sums(x, y), direct_sums(x, y)) - 1).max()
     print(
         f"Laplace sums, n = m = 10,000: {fast_time * 1e3:.1f} ms sorted, {direct_time * 1e3:.0f} ms direct, "
         f"{direct_time / fast_time:.0f} times faster; they differ by {gap:.0e}"
@@ -74,39 +56,29 @@ def calls():
     result, first = timed(once)
     print(f"First call, n = m = 1,000: {first:.2f} s, {len(compilations)} compilation(s)")
     compilations.clear()
-    again = timed(once, 20)[1]
+    again = best_time(once, 20)
     print(f"20 more, new data and a new lambda: {again * 1e3:.0f} ms, {len(compilations)} compilations")
     print(f"Interval from 500 resamples: {timed(result.interval)[1]:.1f} s")
     x, z = rng.normal(size=(2, 1000, 100))
-    many = timed(lambda: match_many(x, z, affine, START), 2)[1]
-    single = timed(lambda: [match(*pair, affine, START) for pair in zip(x[:100], z[:100], strict=True)], 2)[1]
+    many = best_time(lambda: match_many(x, z, affine, START), 2)
+    single = best_time(
+        lambda: [match(*pair, affine, START) for pair in zip(x[:100], z[:100], strict=True)], 2
+    )
     print(f"n = m = 100: {many:.2f} ms per problem in a batch of 1,000; {single * 10:.1f} ms one at a time")
 
 
 def one_case(name, size):
-    _, columns, options = CASES[name]
+    _, columns, settings = CASES[name]
     signal, z, w, error = np.random.default_rng(0).gamma(3.0, size=(4, size, columns))
-    x = 500 + 3 * signal + ("noise" in options(w)) * error
-    result, seconds = timed(lambda: match(x, z, affine, START, **options(w)))
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (
-        1e6 if sys.platform == "darwin" else 1e6 / 1024
-    )
-    print(
-        f"| {name} | {size:,} | {seconds:.1f} | {peak:.0f} | {result.params['gain']:.4f} | {result.status} |"
-    )
+    x = 500 + 3 * signal + ("noise" in settings(w)) * error
+    result, seconds, memory = measured(lambda: match(x, z, affine, START, **settings(w)))
+    row = {"case": name, "n = m": f"{size:,}", "seconds": seconds, "added GB": memory}
+    return row | {"gain (true 3)": float(result.params["gain"]), "status": result.status}
 
 
 if __name__ == "__main__":
-    if len(sys.argv) == 3:
-        one_case(sys.argv[1], int(sys.argv[2]))
-    else:
-        print(
-            "| Case | n = m | Seconds | Peak MB | Gain (true 3) | Status |\n|---|---|---|---|---|---|",
-            flush=True,
-        )
-        # These run first: a child process inherits its parent's peak memory.
-        for case, (sizes, *_) in CASES.items():
-            for each in sizes:
-                subprocess.run([sys.executable, __file__, case, str(each)], check=True)
-        calls()
-        sums()
+    most = 1 if options(__doc__).quick else None
+    rows = [fresh(one_case, name, size) for name, (sizes, *_) in CASES.items() for size in sizes[:most]]
+    print_table("A gain and an offset", rows)
+    calls()
+    sums()

@@ -5,10 +5,10 @@ n = m = 100, theta = mu = 1. Every row of a column sees the same samples.
     python benchmarks/matching_tables.py [--repeats 4000] [--seed 0]
 """
 
-import argparse
 import warnings
 
 import numpy as np
+from harness import options
 
 from ts_ppl.errors import ReliabilityWarning
 from ts_ppl.matching import Correlation, Huber, Laplace, Moments, Robust, match_many, shift
@@ -126,14 +126,10 @@ def report(table, columns):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--repeats", type=int, default=4000)
-    parser.add_argument("--seed", type=int, default=0)
-    options = parser.parse_args()
-    rng = np.random.default_rng(options.seed)
+    repeats, rng = 100 if options(__doc__).quick else 4000, np.random.default_rng(0)
     warnings.simplefilter("ignore", ReliabilityWarning)  # flagged fits are counted instead
     for table in TABLES:
-        report(table, [squared_errors(table, family, options.repeats, rng) for family in FAMILIES])
+        report(table, [squared_errors(table, family, repeats, rng) for family in FAMILIES])
 
 
 if __name__ == "__main__":

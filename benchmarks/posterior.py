@@ -8,7 +8,7 @@ import jax
 import numpy as np
 import pandas as pd
 from gallery_models import GALLERY, small_weibull, weibull
-from harness import DATA, print_table, run_sections, timed
+from harness import DATA, has_data, print_table, run_sections, timed
 from numpyro.infer import MCMC, NUTS
 from posterior_models import POSTERIORDB, posteriordb
 
@@ -16,6 +16,8 @@ import ts_ppl as ts
 
 
 def grid(quick):
+    if not has_data("the ball bearings"):
+        return
     bearings = pd.read_csv(DATA / "ball_bearings.csv")["mrev"].to_numpy()
     large = 4 * np.random.default_rng(0).weibull(2, 1000 if quick else 10_000)
     cases = {
@@ -93,6 +95,8 @@ def speed(quick):
 
 
 def reference_posteriors(quick):
+    if not has_data("posteriordb"):
+        return
     rows = []
     for name in POSTERIORDB:
         problem, errors = posteriordb(DATA / "posteriordb", name)

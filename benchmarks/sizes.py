@@ -6,7 +6,7 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pandas as pd
-from harness import DATA, options, print_table, timed
+from harness import DATA, has_data, options, print_table, timed
 
 import ts_ppl as ts
 
@@ -96,5 +96,5 @@ if __name__ == "__main__":
     for model in (weibull, gev, counts):
         if model.__name__ in chosen.sections:
             against_fixed(model, [20, 700] if chosen.quick else [20, 33, 100, 700, 5000], 5000)
-    if "wind" in chosen.sections:
+    if "wind" in chosen.sections and has_data("the wind speeds"):
         wind()

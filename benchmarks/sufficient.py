@@ -5,7 +5,7 @@ import warnings
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
-from harness import DATA, options, print_table, timed
+from harness import DATA, has_data, options, print_table, timed
 from numpyro.contrib.control_flow import scan
 from scipy import special, stats
 
@@ -122,7 +122,9 @@ if __name__ == "__main__":
     chosen = options(__doc__)
     names = [name for name in CASES if not chosen.sections or any(part in name for part in chosen.sections)]
     print_table("Relative risk over 500 prior data sets", [measure(name, chosen.quick) for name in names])
-    sunspots = np.loadtxt(DATA / "sunspot_year.csv", delimiter=",", skiprows=1)[:, -1]
-    print(
-        "\nYule-Walker AR(9) of the yearly sunspots:", ts.summaries.Autoregressive(9)(sunspots)[:9].round(4)
-    )
+    if has_data("the sunspots"):
+        sunspots = np.loadtxt(DATA / "sunspot_year.csv", delimiter=",", skiprows=1)[:, -1]
+        print(
+            "\nYule-Walker AR(9) of the yearly sunspots:",
+            ts.summaries.Autoregressive(9)(sunspots)[:9].round(4),
+        )
