@@ -208,3 +208,20 @@ def test_digests_ignore_what_the_code_itself_changes():
     before = code_digest(counting)
     counting(np.random.default_rng(0))
     assert code_digest(counting) == before
+
+
+@pytest.mark.parametrize("count", [200, 500])
+def test_a_few_hundred_simulations_give_sound_estimates_and_widths(count):
+    problem = problem_of()
+    rng = np.random.default_rng(0)
+    y = rng.exponential(size=(200, SIZE)) / rng.gamma(3, 0.5, (200, 1))
+    exact = stats.gamma(3 + SIZE, scale=1 / (2 + y.sum(1)))
+    estimator = ts.train(problem, num_simulations=count, regressor=LINEAR)
+    result = estimator.estimate_many(y)
+    assert np.mean(((result.point["rate"] - exact.mean()) / exact.std()) ** 2) < 0.4
+    assert np.abs(np.log(result.sd["rate"] / exact.std())).mean() < 0.4
+    refined = estimator.refine(problem.simulator.bind(y[0]), num_simulations=count)
+    assert refined.point["rate"] == pytest.approx(exact.mean()[0], abs=exact.std()[0])
+    assert refined.sd["rate"] == pytest.approx(exact.std()[0], rel=0.5)
+    with pytest.raises(ValueError, match="would need about"):
+        estimator.refine(problem, num_simulations=10**10)

@@ -88,7 +88,60 @@ class LeastSquares:
         return self.path(targets, [self._ridge])[0]
 
 
-def fit_log_scale(design: np.ndarray, solver: LeastSquares, errors: np.ndarray, steps: int = 2) -> np.ndarray:
+class Stepwise:
+    """Weighted least squares on the intercept and those columns that clearly help, added one at a time.
+
+    With few rows for each column, a full fit follows the noise, and reweighting by its errors feeds on that.
+    """
+
+    def __init__(self, design: np.ndarray, weights: np.ndarray):
+        self._root = np.sqrt(weights / weights.max())[:, None]
+        self._design = design * self._root
+        self._norms = np.linalg.norm(self._design, axis=0) + 1e-150
+        self._design /= self._norms
+
+    def _chosen(self, target: np.ndarray) -> list[int]:
+        design, chosen = self._design, [0]
+        rows, columns = design.shape
+        # Each column's coordinates along the chosen ones, made orthonormal; and its squared length beyond.
+        along, sizes = np.zeros((min(-(-rows // 4), columns), columns)), np.square(design).sum(0)
+        moments, squares = target @ design, target @ target
+        for k in range(len(along) - 1):
+            j = chosen[-1]
+            along[k] = (design[:, j] @ design - along[:k, j] @ along[:k]) / sizes[j] ** 0.5
+            explained = moments[j] / sizes[j] ** 0.5
+            moments, squares = moments - explained * along[k], squares - explained**2
+            sizes = sizes - along[k] ** 2
+            gains = np.where(sizes > 1e-12, moments**2 / np.maximum(sizes, 1e-12), 0)
+            # The best of so many useless columns gains about 2 log(columns) times the noise variance.
+            if not gains.max() * (rows - len(chosen)) > 2 * np.log(columns + 1) * abs(squares):
+                break
+            chosen.append(int(gains.argmax()))
+        return chosen
+
+    def solve(self, targets: np.ndarray) -> np.ndarray:
+        coefficients = np.zeros((len(self._norms), targets.shape[1]))
+        for own, target in zip(coefficients.T, (targets * self._root).T, strict=True):
+            chosen = self._chosen(target)
+            own[chosen] = np.linalg.lstsq(self._design[:, chosen], target, rcond=1e-13)[0]
+        return coefficients / self._norms[:, None]
+
+
+def is_scarce(design: np.ndarray, rows: int) -> bool:
+    """Are ``rows`` examples too few to fit every column?"""
+    return rows < min(25 * design.shape[1], 2000)
+
+
+def scale_solver(design: np.ndarray, weights: np.ndarray, rows: int) -> LeastSquares | Stepwise:
+    """For ``fit_log_scale``, on some of the ``rows`` examples that there are."""
+    if is_scarce(design, rows):
+        return Stepwise(design, weights)
+    return LeastSquares(design, weights, 1e-3 + 20 / len(design))
+
+
+def fit_log_scale(
+    design: np.ndarray, solver: LeastSquares | Stepwise, errors: np.ndarray, steps: int = 2
+) -> np.ndarray:
     """Coefficients such that ``exp(design @ coefficients)`` is the root mean square of each error column.
 
     The first column of ``design`` is the intercept. The start, from log errors, works at any range of sizes;

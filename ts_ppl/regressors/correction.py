@@ -5,7 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from ts_ppl.regressors.algebra import Gram, LeastSquares, fit_log_scale, highest_degree, polynomials
+from ts_ppl.regressors.algebra import (
+    Gram,
+    LeastSquares,
+    fit_log_scale,
+    highest_degree,
+    polynomials,
+    scale_solver,
+)
 from ts_ppl.regressors.base import ERROR_LIMIT, Guess, Inputs, Rule, Step, Task
 from ts_ppl.regressors.frame import Frame, Local
 from ts_ppl.regressors.links import Link
@@ -62,7 +69,7 @@ def _blank(task: Task, link: Link, guess: Guess) -> tuple[Frame, Local, int]:
 
 def _log_scale(local: Local, weights: np.ndarray, residuals: np.ndarray) -> np.ndarray:
     design = _scale_features(local)
-    solver = LeastSquares(design, weights, 1e-3 + 20 / len(weights))
+    solver = scale_solver(design, weights, len(weights))
     return fit_log_scale(design, solver, residuals).astype(np.float32)
 
 

@@ -7,7 +7,15 @@ from typing import Any
 import numpy as np
 
 from ts_ppl.arrays import squash
-from ts_ppl.regressors.algebra import LeastSquares, Scaler, fit_log_scale, with_intercept
+from ts_ppl.regressors.algebra import (
+    LeastSquares,
+    Scaler,
+    Stepwise,
+    fit_log_scale,
+    is_scarce,
+    scale_solver,
+    with_intercept,
+)
 from ts_ppl.regressors.base import Examples, Guess, Inputs, Step, Task
 from ts_ppl.regressors.feature_maps import Encoded, FeatureMap
 from ts_ppl.regressors.links import Link, candidate_links
@@ -33,7 +41,7 @@ class ErrorScale:
 
     @classmethod
     def fit(
-        cls, scaler: Scaler, design: np.ndarray, solver: LeastSquares, errors: np.ndarray
+        cls, scaler: Scaler, design: np.ndarray, solver: LeastSquares | Stepwise, errors: np.ndarray
     ) -> "ErrorScale":
         coefficients = fit_log_scale(design, solver, errors).astype(np.float32)
         fitted = design @ coefficients
@@ -100,10 +108,15 @@ def solve_ridge(design: np.ndarray, ridge_rows: np.ndarray, targets: np.ndarray)
 
 
 class _Fitter:
-    """Reweighted least squares for one set of examples and feature maps."""
+    """Reweighted least squares for one set of examples and feature maps, out of ``rows`` in all."""
 
     def __init__(
-        self, examples: Examples, groups: dict[Any, np.ndarray], ridge: float | None, weighted: bool
+        self,
+        examples: Examples,
+        groups: dict[Any, np.ndarray],
+        ridge: float | None,
+        weighted: bool,
+        rows: int,
     ):
         self.examples, self.groups, self.ridge, self.weighted = examples, groups, ridge, weighted
         matrices = [features(examples.inputs) for features in groups]
@@ -111,13 +124,21 @@ class _Fitter:
         self.designs = [with_intercept(s(matrix)) for s, matrix in zip(self.scalers, matrices, strict=True)]
         self.core_scaler = Scaler.fit(examples.inputs.core)
         self.scale_design = ErrorScale.design(self.core_scaler, examples.inputs.core)
-        self.scale_solver = LeastSquares(self.scale_design, examples.weights, 1e-3 + 20 / len(examples))
+        self.scale_solver = scale_solver(self.scale_design, examples.weights, rows)
+        self.rows = rows
 
     def _step(
-        self, design: np.ndarray, weights: np.ndarray, errors: np.ndarray, targets: np.ndarray
+        self,
+        design: np.ndarray,
+        weights: np.ndarray,
+        errors: np.ndarray,
+        targets: np.ndarray,
+        old: np.ndarray,
     ) -> np.ndarray:
-        """The change of coefficients that fits the remaining errors."""
+        """The change of the ``old`` coefficients that fits the remaining errors."""
         weights = weights * self.examples.weights
+        if self.weighted and self.ridge is None and is_scarce(design, self.rows):
+            return Stepwise(design, weights).solve(targets) - old
         # The default ridge term follows the noise: it stops nearly collinear features from cancelling wildly,
         # and vanishes as the fit becomes precise.
         noise, signal = (weights @ np.square(a - weights @ a / weights.sum()) for a in (errors, targets))
@@ -144,14 +165,14 @@ class _Fitter:
                     )
                 elif weights is None:
                     start = _modesty(design) if self.weighted else np.ones(len(design))
-                    own += self._step(design, start, errors[:, columns], targets[:, columns])
+                    own += self._step(design, start, errors[:, columns], targets[:, columns], own)
                 elif len(columns) > _OWN_WEIGHTS:
                     shared = np.exp(np.log(weights[:, columns]).mean(1))
-                    own += self._step(design, shared, errors[:, columns], targets[:, columns])
+                    own += self._step(design, shared, errors[:, columns], targets[:, columns], own)
                 else:
                     for i, j in enumerate(columns):
                         own[:, i : i + 1] += self._step(
-                            design, weights[:, j], errors[:, [j]], targets[:, [j]]
+                            design, weights[:, j], errors[:, [j]], targets[:, [j]], own[:, [i]]
                         )
                 errors[:, columns] = targets[:, columns] - design @ own
             error_scale = ErrorScale.fit(self.core_scaler, self.scale_design, self.scale_solver, errors)
@@ -205,7 +226,7 @@ def _choose(
         )
     scores = np.zeros((len(forms), len(links), len(task.low)))
     if scores[..., 0].size > 1:
-        fitters = [_Fitter(examples, form, ridge, weighted=True) for form in forms]
+        fitters = [_Fitter(examples, form, ridge, True, len(task.training)) for form in forms]
 
         def score(pair: tuple[_Fitter, Link]) -> np.ndarray:
             real = pair[1](examples.targets)
@@ -236,7 +257,7 @@ def fit_pilot(
     if weighted or link is None:
         groups, link = _choose(task, groups, link, ridge)
     examples = task.limited(30_000).training if weighted else task.training
-    fitter = _Fitter(examples, groups, ridge, weighted)
+    fitter = _Fitter(examples, groups, ridge, weighted, len(task.training))
     coefficients, error_scale, _ = fitter.fit(real := link(examples.targets), 0.02)
     return Pilot(
         tuple(groups),

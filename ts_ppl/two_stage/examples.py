@@ -28,6 +28,12 @@ _VALUE_BUDGET = 1.4e8
 _BLOCK, MOST_STREAMED = 4096, 500_000_000
 
 
+def require_room(count: int, width: int) -> None:
+    """For holding ``count`` examples of ``width`` numbers, and fitting them."""
+    remedy = f"Lower num_simulations. Linear() under Bayes risk streams up to {MOST_STREAMED:,}."
+    require_memory(24 * count * width, f"Training on {count:,} simulations", remedy)
+
+
 class Collector:
     """Summarises as many of a source's pairs as are asked for. ``count`` of them have been used so far."""
 
@@ -101,11 +107,7 @@ class Collector:
         def watched(chunks: Iterator[Chunk]) -> Iterator[Chunk]:
             for i, chunk in enumerate(chunks):
                 if hold and not i:
-                    size = 8 * stop * sum(part.shape[1] for part in self._encoded(cut(chunk, slice(1))))
-                    remedy = (
-                        f"Lower num_simulations. Linear() under Bayes risk streams up to {MOST_STREAMED:,}."
-                    )
-                    require_memory(3 * size, f"Training on {stop:,} simulations", remedy)
+                    require_room(stop, sum(part.shape[1] for part in self._encoded(cut(chunk, slice(1)))))
                 bar.update(length(chunk))
                 yield chunk
 

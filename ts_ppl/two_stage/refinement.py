@@ -14,7 +14,7 @@ from ts_ppl.distributions import BlackBox
 from ts_ppl.errors import ModelError
 from ts_ppl.estimate import Estimate
 from ts_ppl.labels import flatten, unflatten
-from ts_ppl.limits import require_count
+from ts_ppl.limits import require_count, require_memory
 from ts_ppl.losses import Squared
 from ts_ppl.model.prior import from_free, to_free
 from ts_ppl.model.problem import Problem
@@ -135,11 +135,13 @@ def refine(
         )
     names = _steerable(problem, list(support.shapes))
     shapes = support.shapes | {name: problem.sites[name].shape for name in names}
-    count = num_simulations or min(12_288, Collector(source, first_stage).affordable // 4)
-    require_count("num_simulations", count, 200)
     observed = first_stage.encode(
         first_stage.summarise({s: v[None] for s, v in estimator.reader.one(problem).items()})
     )
+    count = num_simulations or min(12_288, Collector(source, first_stage).affordable // 4)
+    require_count("num_simulations", count, 200)
+    width = sum(part.shape[1] for part in observed) + _POOL * sum(map(np.prod, shapes.values()))
+    require_memory(24 * count * float(width), f"Rounds of {count:,} simulations", "Lower num_simulations.")
     prior = to_free(problem, names, source.prior_draws(names, count))
     window, rng = _first_window(estimator, start, problem, names, count), generator(seed, 7)
     with single_blas():

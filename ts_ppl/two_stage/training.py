@@ -25,7 +25,7 @@ from ts_ppl.simulation.runner import Runner
 from ts_ppl.threads import single_blas
 from ts_ppl.two_stage.default_summaries import default_parts
 from ts_ppl.two_stage.estimator import Estimator
-from ts_ppl.two_stage.examples import MOST_STREAMED, Collector, Weight, make_task
+from ts_ppl.two_stage.examples import MOST_STREAMED, Collector, Weight, make_task, require_room
 from ts_ppl.two_stage.first_stage import FirstStage, Sizes, attach
 from ts_ppl.two_stage.minimax import bayes_draws, fit_minimax
 from ts_ppl.two_stage.probes import Probes
@@ -207,6 +207,8 @@ def _source(
             f"ts.train takes a Problem from model.bind(...) or Simulations, not {type(source).__name__}."
         )
     if simulations is None:
+        if limit and limit > MOST_STREAMED:
+            require_room(limit, 100)  # a usual width, as the true one may take slow draws to find
         model = ModelSource(source, seed, proposal, repeats, bool(sizes), runner, limit)
         if runner.cache:
             model.claim(runner.cache, sizes)
