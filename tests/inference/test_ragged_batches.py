@@ -12,6 +12,8 @@ from numpyro.contrib.control_flow import scan
 from numpyro.infer.util import log_density as numpyro_log_density
 
 import ts_ppl as ts
+import ts_ppl.model.group
+from ts_ppl.inference import blocks
 from ts_ppl.inference.target import log_density
 
 SIZES = [9, 23, 12, 37, 10, 9, 30]
@@ -128,7 +130,7 @@ def as_dict(table):
 FORMS = {
     "size argument": (
         lambda x, y, n: regression(x, jnp.log(y), n),
-        lambda t: (t["x"], t["y"], len(t)),
+        lambda t: (t["x"], t["y"], np.int64(len(t))),
         lambda g: {"x": g["x"], "y": g["y"], "n": g.size()},
     ),
     "matrix": (
@@ -295,3 +297,28 @@ def test_an_estimator_serves_the_groups_that_it_can(sizes):
     result = ts.posterior(problem.batch(y=data), estimator)
     means, sds = located_exactly(data)
     np.testing.assert_array_less(np.abs(result.mmse["m"] - means) / sds, 0.05)
+
+
+@pytest.mark.parametrize("method", [ts.mle, ts.posterior, ts.weighted, ts.nuts])
+def test_a_batch_that_cannot_fit_is_refused_with_its_size(method):
+    batch = located.bind(np.ones(1000)).batch(y=np.broadcast_to(np.ones(1000), (10**10, 1000)))
+    with pytest.raises(ValueError, match=r"10,000,000,000 data sets would need about [\d,.]+ GB"):
+        method(batch)
+
+
+def test_a_mapped_file_is_not_copied(tmp_path):
+    np.save(tmp_path / "y.npy", np.ones((50, 7)))
+    stack = np.load(tmp_path / "y.npy", mmap_mode="r")
+    (group,) = located.bind(np.ones(7)).batch(y=stack).groups
+    assert np.shares_memory(group.varying["y"], stack)
+    assert np.shares_memory(group.observations["y"].value, stack)
+
+
+def test_the_accelerator_path_gives_the_same_answers(monkeypatch):
+    for module in (blocks, ts_ppl.model.group):
+        monkeypatch.setattr(module, "has_accelerator", lambda: True)
+    model = ts.simulator(lambda y: observe(dist.Normal(numpyro.sample("m", dist.Normal(0, 2))), y))
+    data = [np.arange(3.0), np.arange(6.0)]
+    batch = model.bind(data[0]).batch(y=data)
+    np.testing.assert_allclose(ts.posterior(batch).mmse["m"], located_exactly(data)[0], atol=0.01)
+    assert isinstance(batch.groups[0].on_device[1]["y"], jax.Array)

@@ -123,7 +123,7 @@ def evaluate(
     ``members`` (P,) gives the position in the group of the data set for each row of points. A ``light``
     kernel runs too briefly to repay the compiler's optimisation.
     """
-    stacks = group.stacks
+    fixed, stacks = group.on_device
     with jax.enable_x64(True):
         function, tiles, tile, reads = _compiled(
             kernel, group.program, options, tuple(stacks), points.shape[2], light
@@ -138,7 +138,7 @@ def evaluate(
         def launch(start: int) -> Any:
             chosen = np.minimum(np.arange(start, start + tiles), len(packed) - 1)
             own = {path: stacks[path].take(owners[chosen], 0) for path in reads}
-            return function(group.on_device, own, packed.take(chosen, 0), min(tiles, len(packed) - start))
+            return function(fixed, own, packed.take(chosen, 0), min(tiles, len(packed) - start))
 
         running: list[Any] = []
         results = []

@@ -8,6 +8,7 @@ import pandas as pd
 
 from ts_ppl.errors import DataError, ModelError
 from ts_ppl.inference.target import target_shapes
+from ts_ppl.limits import require_memory
 from ts_ppl.model.batch import Batch, Group, as_batch
 from ts_ppl.model.obstacles import require_likelihood
 from ts_ppl.model.problem import Problem
@@ -50,6 +51,9 @@ def solve_each(
     ``solve(group, members)`` gives None for a member whose data are impossible. It gets at most ``most``
     members, and fewer if their ``draws`` would fill much memory or take long.
     """
+    if isinstance(source, Batch):
+        size = len(source) * (2000 + 8 * source.problem.program.num_free * draw_width(source.problem))
+        require_memory(size, f"The results for {len(source):,} data sets", "Fit fewer of them at a time.")
     problem, groups, labels, invalid = as_batch(source)
     problem, invalid, results = groups[0].problem if groups else problem, dict(invalid), {}
     shapes = target_shapes(problem)

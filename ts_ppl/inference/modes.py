@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ts_ppl.inference.climb import MOST_EVOLVED, Climbers, evolve, newton, widened
+from ts_ppl.inference.overlap import in_parts
 from ts_ppl.inference.starts import candidates, past_valleys, spread_out
 from ts_ppl.inference.target import Target
 
@@ -178,16 +179,19 @@ def find_modes(
     Most of the work goes on climbs from remote starts. So if each of a random sample of many members has one
     smooth mode, the others' climbs stop once they are seen to be on the slopes of a mode that is known.
     """
-    if len(members) < 3 * _SAMPLE:
+    if len(members) < 2 * _SAMPLE:
         return _searched(target, members, rng, guess, negligible, False)
-    sample, found = rng.permutation(len(members)) < _SAMPLE, {}
-    for part in (np.flatnonzero(sample), np.flatnonzero(~sample)):
-        plain = bool(found) and all(own.single for own in found.values())
-        own = None if guess is None else guess[part]
-        found |= zip(
-            part.tolist(), _searched(target, members[part], rng, own, negligible, plain), strict=True
+
+    def search(part: np.ndarray, rng: np.random.Generator, plain: bool) -> list[Modes]:
+        return _searched(
+            target, members[part], rng, None if guess is None else guess[part], negligible, plain
         )
-    return [found[i] for i in range(len(members))]
+
+    sample, rest = map(np.sort, np.split(rng.permutation(len(members)), [_SAMPLE]))
+    found = search(sample, rng, False)
+    plain = all(own.single for own in found)
+    found += in_parts(lambda part, rng: search(rest[part], rng, plain), len(rest), 512, rng)
+    return [found[i] for i in np.concatenate([sample, rest]).argsort()]
 
 
 def _searched(

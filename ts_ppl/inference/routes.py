@@ -13,6 +13,7 @@ from ts_ppl.inference.driver import check_count, check_dimension, describe_doubt
 from ts_ppl.inference.given import read_draws, weigh_draws
 from ts_ppl.inference.importance import adapt
 from ts_ppl.inference.modes import Modes, find_modes, without_search
+from ts_ppl.inference.overlap import in_parts
 from ts_ppl.inference.result import Posterior
 from ts_ppl.inference.sample import Sample
 from ts_ppl.inference.starts import near_estimate
@@ -49,10 +50,11 @@ def weighted(
         num_draws: The number of weighted draws. By default all of ``draws``, or 2,048 to 16,384 as needed.
         seed: An int or a JAX key.
     """
-    rng, (bound, groups, *_) = generator(seed), as_batch(problem)
+    rng = generator(seed)
     if num_draws is not None:
         check_count("num_draws", num_draws, 32 if draws is None else 1, _MOST_DRAWS)
     if draws is not None:
+        bound, groups, *_ = as_batch(problem)
         given = read_draws(groups[0].problem if groups else bound, draws, num_draws)
         count = len(next(iter(given.values())))
         return _collect(problem, "weighted", lambda g, m: weigh_draws(g, m, given, rng), False, count)
@@ -63,8 +65,7 @@ def weighted(
         if target.uses_gradient and likelihood_obstacle(group.problem, gradient=True):
             target = replace(target, differentiable=False)
         modes = find_modes(target, members, rng)
-        for part in _parts(group, len(members), num_draws):
-            yield from adapt(target, members[part], modes[part], num_draws, rng, 5, _is_large(problem, group))
+        return _adapted(problem, target, members, modes, num_draws, rng, 5)
 
     return _collect(problem, "weighted", solve, False, num_draws or 4096, lazy=True)
 
@@ -118,9 +119,9 @@ def posterior(
     fail go to NUTS. ``num_draws`` is as in ``weighted``.
     """
     rng = generator(seed)
-    as_batch(problem)
     if num_draws is not None:
         check_count("num_draws", num_draws, 32, _MOST_DRAWS)
+    _require_room(problem, num_draws or 4096)
     estimates = {} if estimator is None else _estimates(problem, estimator)
 
     def solve(group: Group, members: np.ndarray) -> Iterator[Sample | None]:
@@ -134,21 +135,31 @@ def posterior(
             guess = near_estimate(target, members, own, rng)
         modes = _search(target, members, rng, guess)
         patience = 3 if target.dimension <= 20 else 1 if target.dimension <= _MOST_CLIMBED else 0
-        for part in _parts(group, len(members), num_draws):
-            samples = adapt(
-                target, members[part], modes[part], num_draws, rng, patience, _is_large(problem, group)
-            )
-            for member, sample, found in zip(members[part], samples, modes[part], strict=True):
-                failed = found.possible and (sample is None or (sample.reason and found.complete))
-                yield _better(sample, run_nuts(target, member, found, Settings(), rng)) if failed else sample
+        samples = _adapted(problem, target, members, modes, num_draws, rng, patience)
+        for member, sample, found in zip(members, samples, modes, strict=True):
+            failed = found.possible and (sample is None or (sample.reason and found.complete))
+            yield _better(sample, run_nuts(target, member, found, Settings(), rng)) if failed else sample
 
     return _collect(problem, "posterior", solve, True, num_draws or 4096, lazy=True)
 
 
-def _parts(group: Group, count: int, num_draws: int | None) -> Iterator[slice]:
-    """Runs of members whose draws can be held at once."""
-    share = max(2**22 // ((num_draws or 4096) * draw_width(group.problem)), 1)
-    return (slice(start, start + share) for start in range(0, count, share))
+def _adapted(
+    source: Problem | Batch,
+    target: Target,
+    members: np.ndarray,
+    modes: list[Modes],
+    num_draws: int | None,
+    rng: np.random.Generator,
+    patience: int,
+) -> Iterator[Sample | None]:
+    """The members' weighted samples, made in runs whose draws can be held at once."""
+    share = max(2**21 // ((num_draws or 4096) * draw_width(target.problem)), 1)
+    thrifty = _is_large(source, target.group)
+
+    def weigh(part: slice, rng: np.random.Generator) -> list[Sample | None]:
+        return adapt(target, members[part], modes[part], num_draws, rng, patience, thrifty)
+
+    return in_parts(weigh, len(members), share, rng)
 
 
 def _is_large(source: Problem | Batch, group: Group) -> bool:
@@ -190,6 +201,17 @@ def _estimates(source: Problem | Batch, estimator: "Estimator") -> dict[str, np.
         return {}
 
 
+def _require_room(source: Problem | Batch, draws: int) -> None:
+    # One data set's draws exist several times over while they are weighted. The others' are thinned.
+    bound, count = (source.problem, len(source)) if isinstance(source, Batch) else (as_batch(source)[0], 1)
+    width = draw_width(bound)
+    require_memory(
+        8 * width * (8 * draws + count * min(draws, _LEAST_KEPT)) + 4096 * count,
+        f"Keeping draws of {width:,} numbers each, {draws:,} at a time, for {count:,} data sets",
+        "Ask for fewer draws, name fewer sites with @ts.simulator(targets=[...]), or split the batch.",
+    )
+
+
 def _collect(
     source: Problem | Batch,
     description: str,
@@ -200,14 +222,7 @@ def _collect(
     lazy: bool = False,
 ) -> Posterior:
     """A ``lazy`` solver bounds the draws that it holds by itself, so it may be given many more members."""
-    bound, groups, labels, _ = as_batch(source)
-    # One data set's draws exist several times over while they are weighted. The others' are thinned.
-    width, count = draw_width(groups[0].problem if groups else bound), 1 if labels is None else len(labels)
-    require_memory(
-        8 * width * (6 * draws + count * min(draws, _LEAST_KEPT)) + 4096 * count,
-        f"Keeping draws of {width:,} numbers each, {draws:,} at a time, for {count:,} data sets",
-        "Ask for fewer draws, name fewer sites with @ts.simulator(targets=[...]), or split the batch.",
-    )
+    _require_room(source, draws)
 
     def kept(sample: Sample | None) -> Sample | None:
         if sample is None or not isinstance(source, Batch):

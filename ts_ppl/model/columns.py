@@ -9,6 +9,7 @@ import pandas as pd
 
 from ts_ppl.arrays import as_numbers
 from ts_ppl.errors import DataError, ModelError
+from ts_ppl.limits import require_memory
 from ts_ppl.model.arguments import Arguments
 from ts_ppl.model.problem import Problem, Simulator
 from ts_ppl.model.splitting import Tables
@@ -16,6 +17,7 @@ from ts_ppl.model.stand_ins import with_stand_ins
 
 # By path: a stacked array, or a list of arrays and of whatever is not numeric.
 Columns = dict[str, Any]
+SPLIT = "Fit fewer data sets at a time."
 
 
 def like(bound: Any, value: Any) -> Any:
@@ -26,8 +28,11 @@ def like(bound: Any, value: Any) -> Any:
         return pd.Series(value, name=bound.name)
     elif isinstance(bound, pd.Series | pd.DataFrame):
         return value
-    elif type(bound) in (int, bool) and isinstance(value, np.generic | int | float):
-        return type(bound)(value) if np.isfinite(value) and type(bound)(value) == value else value
+    elif isinstance(bound, int | np.integer) and isinstance(value, np.number | np.bool_ | int | float):
+        kind = bool if isinstance(bound, bool) else int
+        return kind(value) if np.isfinite(value) and kind(value) == value else value
+    elif bound is None and isinstance(value, np.integer):
+        return int(value)
     elif isinstance(value, pd.DataFrame):
         return value
     array = as_numbers(value) if not isinstance(value, int | tuple) or isinstance(bound, np.ndarray) else None
@@ -39,6 +44,8 @@ def _typed(bound: Any, values: list[Any]) -> list[Any]:
     kinds = {value.dtype for value in values if isinstance(value, np.ndarray)}
     if not kinds or not isinstance(bound, np.ndarray) or kinds == {bound.dtype} or np.dtype(object) in kinds:
         return values
+    if bound.dtype.kind == "f":
+        return [value.astype(float) if isinstance(value, np.ndarray) else value for value in values]
     flat = np.concatenate([value.ravel() for value in values if isinstance(value, np.ndarray)])
     finite = flat[np.isfinite(flat)]
     with np.errstate(invalid="ignore"):
@@ -69,7 +76,10 @@ def _columns(path: str, bound: Any, values: Sequence[Any]) -> Iterator[tuple[str
     elif isinstance(bound, np.ndarray) and isinstance(values, Tables):
         yield from _columns(path, bound, values.cut(like(bound, values.table)))
     elif isinstance(bound, np.ndarray) and isinstance(values, np.ndarray) and values.dtype.kind in "biuf":
-        yield path, _typed(bound, [as_numbers(values)])[0]
+        if values.dtype != bound.dtype:
+            require_memory(16 * values.size, f"Converting argument {path} to {bound.dtype}", SPLIT)
+            values = _typed(bound, [values if bound.dtype.kind == "f" else as_numbers(values)])[0]
+        yield path, values
     else:
         yield path, _typed(bound, [like(bound, value) for value in values])
 

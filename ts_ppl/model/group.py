@@ -7,7 +7,10 @@ from typing import Any
 import jax
 import numpy as np
 
+from ts_ppl.devices import has_accelerator
 from ts_ppl.errors import DataError
+from ts_ppl.limits import require_memory
+from ts_ppl.model.columns import SPLIT
 from ts_ppl.model.padding import PADDING, PaddedProgram
 from ts_ppl.model.problem import Problem
 from ts_ppl.model.program import Observation, Program
@@ -41,10 +44,12 @@ class Group:
         return {path: array for path, array in self.problem.inputs.items() if path not in self.varying}
 
     @functools.cached_property
-    def on_device(self) -> dict[str, jax.Array]:
-        """``fixed``, sent once."""
+    def on_device(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """``fixed`` and ``stacks``, sent once. On a CPU NumPy picks members faster, and needs no copy."""
         with jax.enable_x64(True):
-            return jax.device_put(self.fixed)
+            return jax.device_put(self.fixed), jax.device_put(
+                self.stacks
+            ) if has_accelerator() else self.stacks
 
     def inputs(self, i: int) -> dict[str, np.ndarray]:
         return self.fixed | {path: stack[i] for path, stack in self.stacks.items()}
@@ -87,7 +92,9 @@ class Group:
     def checked(self, invalid: dict[int, str]) -> "Group":
         """The group without the members whose data cannot be used, which are added to ``invalid``."""
         valid = np.ones(len(self.rows), bool)
-        for i in np.flatnonzero(self._suspects()).tolist():
+        step = max(2**22 // max(sum(stack[0].size for stack in self.varying.values()), 1), 1)
+        suspects = [self._suspects(slice(start, start + step)) for start in range(0, len(valid), step)]
+        for i in np.flatnonzero(np.concatenate(suspects)).tolist():
             inputs = {path: array for path, array in self.inputs(i).items() if path != PADDING}
             try:
                 self.problem.check(inputs, {site: self.observation(site, i) for site in self.observations})
@@ -100,20 +107,20 @@ class Group:
         vars(group)["observations"] = jax.tree.map(lambda array: array[valid], self.observations)
         return group
 
-    def _suspects(self) -> np.ndarray:
-        """A vectorised screen: the members that need the full check."""
-        count = len(self.rows)
+    def _suspects(self, part: slice) -> np.ndarray:
+        """A vectorised screen: which of these members need the full check?"""
+        count = len(self.rows[part])
         suspect = np.zeros(count, bool)
         for stack in self.varying.values():
-            suspect |= np.isnan(stack).reshape(count, -1).any(1)
+            suspect |= np.isnan(stack[part]).reshape(count, -1).any(1)
         for name, found in self.observations.items():
             if found.value is not None:
                 ndim = found.value.ndim
-                value, mask, low, high = (
-                    a.reshape(count, *(1,) * (ndim - a.ndim), *a.shape[1:]) for a in found
+                own = Observation(
+                    *(a[part].reshape(count, *(1,) * (ndim - a.ndim), *a.shape[1:]) for a in found)
                 )
-                domain = self.problem.domain(name, Observation(value, mask, low, high))
-                suspect |= (~domain.contains(value) & mask).reshape(count, -1).any(1)
+                outside = ~self.problem.domain(name, own).contains(own.value) & own.mask
+                suspect |= outside.reshape(count, -1).any(1)
         return suspect
 
 
@@ -132,6 +139,7 @@ def _observe_each(program: Program, fixed: dict[str, Any], varying: dict[str, An
     """Data that pass straight through compile nothing, and are not copied."""
     compiled, sources = _observer(program)
     if sources is None:
+        require_memory(4 * sum(stack.nbytes for stack in varying.values()), "Transforming the data", SPLIT)
         return jax.tree.map(np.asarray, compiled(fixed, varying))
     count = len(next(iter(varying.values())))
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from ts_ppl.errors import DataError, ModelError
 from ts_ppl.limits import require_memory
-from ts_ppl.model.columns import Columns, columns_of, traceable, with_traced_number
+from ts_ppl.model.columns import SPLIT, Columns, columns_of, traceable, with_traced_number
 from ts_ppl.model.group import Group
 from ts_ppl.model.padding import PaddedProgram, buckets, padded, probes, rounded_up
 from ts_ppl.model.problem import Problem, observe
@@ -52,6 +52,7 @@ class Sorter:
     """Gives ``groups``, and in ``invalid`` why each of the other data sets cannot be used."""
 
     def __init__(self, problem: Problem, arguments: Mapping[str, Sequence[Any]], count: int):
+        require_memory(200 * count, f"Sorting {count:,} data sets", SPLIT)
         self.groups: list[Group] = []
         self.invalid: dict[int, str] = {}
         self._memory = _known.setdefault(problem, {})
@@ -68,7 +69,7 @@ class Sorter:
         for rows in (
             _alike(range(count), list(zip(*kinds, strict=True)).__getitem__) if lists else [range(count)]
         ):
-            self._exact(self._pad(np.array(rows)))
+            self._exact(self._pad(np.asarray(rows)))
         self.groups = _with_common_targets([group for group in self.groups if len(group.rows)])
 
     def _recalled(self, key: Any, find: Callable[[], Any]) -> Any:
@@ -97,7 +98,7 @@ class Sorter:
         lengths = {path: np.fromiter(map(_length, own), int) for path, own in lists.items()}
         self._ragged = {path: own for path, own in lengths.items() if self._may_trace(path) and np.ptp(own)}
         arrays = list(self._ragged.values())
-        for path in self._problem.program.arguments.find(int).keys() & lists.keys():
+        for path in self._problem.program.arguments.find(int, np.integer).keys() & lists.keys():
             if any(_agree(lengths[path], own).mean() > 0.5 for own in arrays) and np.ptp(lengths[path]):
                 self._ragged[path] = lengths[path]
             elif np.ptp(lengths[path]):
@@ -182,7 +183,7 @@ class Sorter:
             path for path, value in first.items() if isinstance(value, np.ndarray) and self._may_trace(path)
         ]
         size = sum(len(rows) * ends[path] * first[path][0].nbytes for path in arrays if path in ends)
-        require_memory(3 * size, f"Padding {len(rows):,} data sets", "Fit fewer of them at a time.")
+        require_memory(3 * size, f"Padding {len(rows):,} data sets", SPLIT)
         stacks = {
             path: padded([self._columns[path][i] for i in rows], ends[path])
             if path in ends

@@ -13,7 +13,7 @@ def read_batch(reader: Reader, batch: Batch) -> DataSets:
     bound = batch.problem
     if (
         not reader.masks
-        and reader.digest is not None
+        and reader.design is not None
         and set(reader.arguments.values()) == batch.arguments.keys()
         and all(
             site in bound.observed and reader.fits(site, bound.sites[site].shape) for site in reader.shapes
@@ -29,7 +29,7 @@ def read_batch(reader: Reader, batch: Batch) -> DataSets:
         if not members:
             continue
         reader.require_design(group.problem if group.padded is None else batch.member(group.rows[members[0]]))
-        for path in design_arguments(group.problem) & group.varying.keys() if reader.digest else ():
+        for path in design_arguments(group.problem) & group.varying.keys() if reader.design else ():
             stack = group.varying[path][members]
             if not np.array_equal(stack[1:], stack[:-1], equal_nan=True):
                 raise DataError(

@@ -66,10 +66,6 @@ class Reader:
         }
         return replace(self, domains=domains, design=self.design and self.design.at_any_size(), sizes=sizes)
 
-    @property
-    def digest(self) -> str | None:
-        return self.design and "known"
-
     def one(self, data: Any) -> dict[str, np.ndarray]:
         """One data set by site, with its shapes checked, but not yet its values."""
         if isinstance(data, Batch):
