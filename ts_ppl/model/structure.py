@@ -102,14 +102,19 @@ def curves(parameters: Mapping[str, np.ndarray], rows: int) -> dict[str, np.ndar
     return found
 
 
-def typical_covariance(parameters: Mapping[str, np.ndarray], rows: int) -> np.ndarray | None:
-    """The mean over draws of a law's covariance matrix, each at unit trace; None if it has no such matrix."""
-    for name, roots in parameters.items():
-        if name.startswith("scale_tril:") and roots.shape[1:] == (rows, rows):
-            roots = roots[np.isfinite(roots).all((1, 2))]
-            roots = roots / np.linalg.norm(roots, axis=(1, 2), keepdims=True)
-            return (roots @ roots.mT).mean(0) if len(roots) else None
-    return None
+def covariances(parameters: Mapping[str, np.ndarray], rows: int) -> np.ndarray | None:
+    """Some draws of a law's covariance that differ by more than a factor; None if it has no such matrix."""
+    roots = next((leaf for name, leaf in parameters.items() if name.startswith("scale_tril:")), None)
+    if roots is None or roots.shape[1:] != (rows, rows):
+        return None
+    kept: list[np.ndarray] = []
+    for root in roots[np.isfinite(roots).all((1, 2))]:
+        root = root / np.linalg.norm(root)
+        if not any(np.allclose(root, other, 0, 1e-9) for other in kept):
+            kept.append(root)
+        if len(kept) == np.clip(2**21 // rows**2, 4, 20):
+            break
+    return np.array([root @ root.T for root in kept]) if kept else None
 
 
 class LawFacts(NamedTuple):

@@ -145,7 +145,9 @@ def _speed(comparison: "Comparison") -> Iterator[Finding]:
     if (label := next((k for k in comparison.estimators if k in seconds), None)) and "NUTS" in seconds:
         trained = comparison.training_seconds
         detail = f"Training took {duration(trained)}, once. " if trained is not None else ""
-        detail += f"NUTS took {duration(seconds['NUTS'])}, compilation included."
+        compiled = getattr(comparison.results.get("Posterior"), "method", "") == "NUTS"
+        detail += f"NUTS took {duration(seconds['NUTS'])}, "
+        detail += "after Posterior had compiled it." if compiled else "compilation included."
         yield Finding("note", f"{label} answers in {duration(seconds[label])}.", detail)
 
 

@@ -24,7 +24,7 @@ from ts_ppl.regressors import (
     pilot,
 )
 from ts_ppl.storage.records import FeatureRecord, LossRecord, ScoreRecord, SummaryRecord
-from ts_ppl.summaries import bands, censored, dynamics, excess_zeros, mixture
+from ts_ppl.summaries import bands, censored, dynamics, excess_zeros, mixture, quadratic_forms
 from ts_ppl.summaries.base import Applied
 from ts_ppl.summaries.block import Block
 from ts_ppl.two_stage.calibration import Calibration
@@ -69,6 +69,7 @@ CLASSES: dict[str, type] = {
     "summary.moments": summaries.Moments,
     "summary.moving_average": summaries.MovingAverage,
     "summary.pooled_lags": dynamics.PooledLags,
+    "summary.quadratic_forms": quadratic_forms.QuadraticForms,
     "summary.quantiles": summaries.Quantiles,
     "summary.spectrum": summaries.Spectrum,
     "summary.volatility": summaries.Volatility,

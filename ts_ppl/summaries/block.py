@@ -28,7 +28,7 @@ class Block:
         design: Curves ``(rows, k)`` that span how the location varies over the rows.
         dispersion: The same for the log of the noise scale.
         precision: Known relative weights of the rows.
-        covariance: A typical covariance of the rows, up to a factor, if they are one Gaussian vector.
+        covariance: A few from the prior, ``(draws, rows, rows)``, if the rows are one Gaussian vector.
         normal: The noise is known to be Gaussian.
         limits: Values ``(columns, rows or 1)`` at which the data are censored.
         whole: The values should be kept whole, if they are not too many.

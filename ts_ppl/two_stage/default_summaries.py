@@ -33,11 +33,12 @@ from ts_ppl.summaries.dynamics import (
 from ts_ppl.summaries.excess_zeros import ExcessZeros
 from ts_ppl.summaries.frequencies import atoms
 from ts_ppl.summaries.mixture import MixtureQuantiles
+from ts_ppl.summaries.quadratic_forms import QuadraticForms
 from ts_ppl.summaries.volatility import has_volatility
 
 _FEW_VALUES = 32
 _FEW_COLUMNS = 8
-_LONG_SERIES = 100
+_LONG_SERIES, _LONG_VECTOR = 100, 400
 Choice = list[tuple[TableSummary, Block]]
 
 
@@ -53,20 +54,7 @@ def default_parts(context: Context, is_smooth: Callable[[Block], bool]) -> list[
                 chosen += _for_structured(block, context)
         else:
             chosen += _for_structured(block, context)
-        if block.covariance is not None:
-            chosen += [(Bands.of_covariance(block.covariance, block.design), block)]
-        elif block.kind == "design" and block.design is not None and block.width <= _FEW_COLUMNS:
-            # More curves than parameters mean a nonlinear model; if they fill the rows, no residual is left.
-            crowded = block.design.shape[1] > max(context.num_targets, block.rows / 2)
-            chosen += [(Bands.of_curves(block.design), block)] if crowded else []
-        if block.clusters > 1 and block.design is not None and _are_counts(block):
-            chosen += [(ExcessZeros(), block)] if block.design.shape[1] < _FEW_VALUES else []
     return [summary.on(replace(block, covariance=None), context) for summary, block in chosen]
-
-
-def _are_counts(block: Block) -> bool:
-    domain = block.domain
-    return bool(domain.discrete and (domain.low == -0.5).all() and np.isinf(domain.high).all())
 
 
 def _for_exchangeable(block: Block, context: Context, is_smooth: Callable[[Block], bool]) -> Choice:
@@ -114,7 +102,11 @@ def _for_structured(block: Block, context: Context) -> Choice:
         lags: Choice = [(PooledLags(), block)] if block.kind == "series" else []
         return [(Moments(2), block), *_across_columns(block), *lags]
     if block.kind == "design" or block.rows < 8:
-        return [(LeastSquares(), block)]
+        return _for_regression(block, context)
+    if block.covariance is not None:
+        # A long vector affords few anchors, so it is also read as a series.
+        forms = QuadraticForms.of(block.covariance, block.design)
+        return [(forms, block), *(_for_series(block, context) if block.rows > _LONG_VECTOR else [])]
     fits = block.width <= _FEW_COLUMNS and not block.domain.discrete and block.rows >= _LONG_SERIES
     if not (fits and has_volatility(block.read(context.sample()), block)):
         return _for_series(block, context)
@@ -123,6 +115,20 @@ def _for_structured(block: Block, context: Context) -> Choice:
     # and bias too if the real data have heavier tails than the model, as returns do.
     alone = block.width == 1 and block.design is None and fit.limits is not None
     return [(fit, block), *([] if alone else _for_series(block, context))]
+
+
+def _for_regression(block: Block, context: Context) -> Choice:
+    chosen: Choice = [(LeastSquares(), block)]
+    if block.design is None or block.width > _FEW_COLUMNS:
+        return chosen
+    curves, domain = block.design.shape[1], block.domain
+    # More curves than parameters mean a nonlinear model.
+    if curves > max(context.num_targets, block.rows / 2):
+        chosen += [(Bands.of_curves(block.design), block)]
+    counts = domain.discrete and (domain.low == -0.5).all() and np.isinf(domain.high).all()
+    if counts and block.clusters > 1 and curves < _FEW_VALUES:
+        chosen += [(ExcessZeros(), block)]
+    return chosen
 
 
 def _for_series(block: Block, context: Context) -> Choice:

@@ -13,7 +13,7 @@ from ts_ppl.domain import Domain
 from ts_ppl.model.problem import Problem
 from ts_ppl.model.roles import local_sites
 from ts_ppl.model.sites import Site
-from ts_ppl.model.structure import are_exchangeable, curves, law_facts, parameters_at, typical_covariance
+from ts_ppl.model.structure import are_exchangeable, covariances, curves, law_facts, parameters_at
 from ts_ppl.simulation.boxes import black_boxes
 from ts_ppl.summaries.block import Block, Data
 from ts_ppl.summaries.least_squares import span
@@ -217,9 +217,7 @@ def _examined(
         most = max(24, 2 * sum(problem.sites[name].size for name in targets))
         block = replace(block, design=span(np.concatenate(found["location"], axis=1)[:, :2048], most)[:, 1:])
     if ordered and len(sites) == 1 and block.columns == 1 and block.keep is None:
-        block = replace(
-            block, covariance=typical_covariance(parameters_at(problem, draws)[sites[0].name], rows)
-        )
+        block = replace(block, covariance=covariances(parameters_at(problem, draws)[sites[0].name], rows))
     if "noise" in found and not ordered:
         log_scale = np.concatenate(found["noise"], axis=1)
         centred = log_scale - log_scale.mean(0)
