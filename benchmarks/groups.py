@@ -118,9 +118,10 @@ def main(quick):
         ],
     )
     print(
-        f"\nSciPy and NUTS were timed on the first {subset} groups, and scaled. Cold is a new process after its "
-        "imports; ours includes binding, batching, compilation and the table of results."
+        f"\nSciPy and NUTS were timed on the first {subset} groups, and scaled. Cold is a new process "
+        "after its imports; ours includes binding, batching, compilation and the table of results."
     )
+    good, reliable = (fit["status"] == "ok").sum(), result["reliable"].sum()
     gaps = np.abs(fit[names].to_numpy()[:subset] / fits - 1)
     errors = np.abs(result[names].to_numpy()[:subset] - means) / sds
     ratios = result[[f"{name}_sd" for name in names]].to_numpy()[:subset] / sds
@@ -137,9 +138,7 @@ def main(quick):
     print_table(
         "Agreement", [{"measure": k, "median": float(a), "worst": float(b)} for k, (a, b) in found.items()]
     )
-    print(
-        f"\n{(fit['status'] == 'ok').sum():,} fits are ok, and {result['reliable'].sum():,} posteriors are reliable."
-    )
+    print(f"\n{good:,} fits are ok, and {reliable:,} posteriors are reliable.")
 
 
 if __name__ == "__main__":

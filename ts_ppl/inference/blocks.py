@@ -24,7 +24,7 @@ from ts_ppl.model.program import Program
 # kernel(program, inputs, point, *options) maps one flat point to one flat vector.
 Kernel = Callable[..., Any]
 
-# Numbers of values in the largest array. A tile's stays in the fastest caches, and a block's hides the dispatch.
+# Values in the largest array. A tile's stays in the fastest caches, and a block's hides the dispatch.
 _TILE_VALUES, _BLOCK_VALUES, _MOST_VALUES = 2**13, 2**17, 2**22
 _TILE = 32
 _IN_FLIGHT = 8
@@ -94,7 +94,7 @@ def _compiled(
 
 
 def _tiled(members: np.ndarray, points: np.ndarray, tile: int) -> tuple[np.ndarray, np.ndarray, Any]:
-    """The points as (tiles, tile, width), each tile's member, and where the points lie among the tiles' own."""
+    """The points as (tiles, tile, width), each tile's member, and each point's place in them."""
     count, each, width = points.shape
     if not each % tile:
         return points.reshape(-1, tile, width), np.repeat(members, each // tile), slice(None)

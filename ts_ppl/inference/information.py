@@ -27,7 +27,7 @@ class Peak:
 
 @np.errstate(all="ignore")
 def wald_limits(peaks: list[Peak], z: float) -> np.ndarray:
-    """Limits (P, 2, entries) for peaks of one target: symmetric in unconstrained space, so inside the support."""
+    """Limits (P, 2, entries) for one target: symmetric in unconstrained space, so inside the support."""
     target, parts = peaks[0].target, ("member", "point", "frame", "values", "slopes", "sd")
     members, points, frames, values, slopes, sd = (np.array([getattr(p, n) for p in peaks]) for n in parts)
     # For each entry, the step of z standard errors that changes it most.

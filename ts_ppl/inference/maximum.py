@@ -103,6 +103,6 @@ def _wald(peaks: dict[int, Peak], z: float) -> dict[int, np.ndarray]:
     for row, peak in peaks.items():
         by_target.setdefault(peak.target, []).append(row)
     limits: dict[int, np.ndarray] = {}
-    for target, rows in by_target.items():
+    for rows in by_target.values():
         limits |= zip(rows, wald_limits([peaks[row] for row in rows], z), strict=True)
     return limits

@@ -1,6 +1,6 @@
 """Pareto-smoothed importance weights (Vehtari and others, 2024), for many samples at once.
 
-ArviZ gives the same numbers, but it takes a millisecond for each sample, which is more than the likelihood does.
+ArviZ gives the same numbers, but it takes a millisecond for each sample, more than the likelihood does.
 """
 
 import numpy as np
@@ -25,7 +25,7 @@ def _fitted(excess: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 @np.errstate(all="ignore")
 def smoothed(weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Normalised ``weights`` (P, S) with a smoothed tail, and Pareto k (P,); NaN where no tail can be fitted."""
+    """Normalised ``weights`` (P, S) with a smoothed tail, and Pareto k (P,); NaN where there is no tail."""
     count = weights.shape[1]
     length = int(3 * count**0.5) if count > 225 else count // 5
     if length < 5:

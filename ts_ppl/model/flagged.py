@@ -1,8 +1,8 @@
 """NumPyro's censored distributions, with probabilities that stay accurate far into the tails.
 
-NumPyro clips one minus the CDF. A survivor then never costs more than 36 in log-likelihood, which makes false
-modes and biases fits with a long-lived unit. It also takes ends that agree to five digits for one exact value,
-and its unused branches give NaN gradients.
+NumPyro clips one minus the CDF. A survivor then never costs more than 36 in log-likelihood, which makes
+false modes and biases fits with a long-lived unit. It also takes ends that agree to five digits for one exact
+value, and its unused branches give NaN gradients.
 """
 
 from typing import Any
@@ -19,7 +19,7 @@ from ts_ppl.model.execution import unwrap
 
 
 def _density(base: dist.Distribution, value: Any, used: Any) -> Any:
-    """The density where it is ``used``. Elsewhere it is taken inside the support, to keep gradients finite."""
+    """The density where it is ``used``. Elsewhere it is taken inside the support, for finite gradients."""
     fixed = Range.of(base)
     if not any(isinstance(end, jax.core.Tracer) for end in (fixed.low, fixed.high)):
         return base.log_prob(harmless(base, value))

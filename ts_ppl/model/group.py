@@ -20,8 +20,8 @@ from ts_ppl.model.program import Observation, Program
 class Group:
     """Valid data sets that share one program: each has the inputs ``problem.inputs | varying[:][i]``.
 
-    Data sets of unequal sizes are padded at their ends, by repeats of their last rows. ``problem`` then has the
-    padded shapes, and only ``program`` and ``stacks`` leave the added rows out.
+    Data sets of unequal sizes are padded at their ends, by repeats of their last rows. ``problem`` then has
+    the padded shapes, and only ``program`` and ``stacks`` leave the added rows out.
     """
 
     problem: Problem
@@ -126,7 +126,7 @@ class Group:
 
 @functools.lru_cache(maxsize=512)
 def _observer(program: Program) -> tuple[Any, Any]:
-    """The compiled observations of many members, and for each array its input or its value, if it is plain."""
+    """The compiled observations of many members; and if none is computed, the input or the value of each."""
     traced, found = jax.make_jaxpr(program.observations, return_shape=True)(program.input_types)
     jaxpr = traced.jaxpr
     plain = dict(zip(jaxpr.invars, sorted(program.input_types), strict=True))

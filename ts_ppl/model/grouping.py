@@ -255,7 +255,7 @@ class Sorter:
 
 
 def _with_common_targets(groups: list[Group]) -> list[Group]:
-    """Without the derived values that are reported by default only for some sizes, or that follow the size."""
+    """Without the default derived targets that only some sizes have, or whose shapes follow the size."""
     if len(groups) < 2 or groups[0].problem.simulator.targets:
         return groups
     common = set.intersection(*({(n, g.problem.sites[n].shape) for n in g.problem.targets} for g in groups))

@@ -147,7 +147,7 @@ def rounded_up(size: int, count: int) -> int:
 
 
 def probes(sizes: np.ndarray) -> np.ndarray:
-    """A few of the rows of ``sizes`` (members, lengths): the extremes first, then odd and even ones between."""
+    """A few rows of ``sizes`` (members, lengths): the extremes first, then odd and even ones between."""
     distinct = np.unique(sizes, axis=0)
     chosen = [*distinct.argmin(0), *distinct.argmax(0)]
     between = np.linspace(0, len(distinct) - 1, _PROBES).astype(int)[1:-1]
