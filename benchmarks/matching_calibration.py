@@ -37,9 +37,8 @@ if __name__ == "__main__":
         }
         print(f"90% interval, {name}, n = m = 100: {covered}")
     for name in FAMILIES:
-        print(
-            f"False mismatches, {name}, n = m = 100: {(~fit(name, name, 20 * unit, 100).alike).sum()} of {20 * unit}"
-        )
+        alike = fit(name, name, 20 * unit, 100).alike
+        print(f"False mismatches, {name}, n = m = 100: {(~alike).sum()} of {len(alike):,}")
     for name in ("Cauchy", "exponential", "uniform"):
         rates = {
             size: f"{(~fit(name, 'Gaussian', unit, size).alike).mean():.0%}" for size in (100, 300, 1000)

@@ -1,8 +1,6 @@
 """Reruns both tables of the lecture "Data Driven Parameter Estimation", and adds the default method.
 
 n = m = 100, theta = mu = 1. Every row of a column sees the same samples.
-
-    python benchmarks/matching_tables.py [--repeats 4000] [--seed 0]
 """
 
 import warnings
