@@ -11,9 +11,11 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 from distributed import Client, LocalCluster
-from harness import fresh, options, print_table, timed
+from harness import fresh, print_table, run_sections, timed
 
 import ts_ppl as ts
+
+CALLS = ("simulate", "train")
 
 
 def lifetimes(rng, scale, shape, seconds):
@@ -44,7 +46,7 @@ def workers(quick):
     rows = []
     for size in (1, 2):
         with cluster_of(size) as cluster, Client(cluster) as client:
-            start = timed(ts.simulate, problem, 8, executor=client)[1]
+            start = timed(ts.train, problem, executor=client, **options | {"num_simulations": 50})[1]
             simulating = timed(ts.simulate, problem, count // 2, executor=client)[1]
             training = timed(ts.train, problem, executor=client, **options)[1]
         rows.append(
@@ -88,10 +90,5 @@ def memory(quick):
     print_table("Linear training on the Weibull task, N = 10,000", [fresh(_train_linear, n) for n in counts])
 
 
-CALLS = ("simulate", "train")
-SECTIONS = {"workers": workers, "overhead": overhead, "memory": memory}
-
 if __name__ == "__main__":
-    chosen = options(__doc__, SECTIONS)
-    for name in chosen.sections:
-        SECTIONS[name](chosen.quick)
+    run_sections(__doc__, {"workers": workers, "overhead": overhead, "memory": memory})

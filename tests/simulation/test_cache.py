@@ -109,8 +109,8 @@ def test_another_run_is_refused_and_changes_nothing(trained, problem, options, m
 
 def test_covariates_count_and_observations_do_not(tmp_path):
     x = np.linspace(0, 1, 9)
-    ts.simulate(line.bind(x, x), 300, cache=tmp_path)
-    assert_same(ts.simulate(line.bind(x, -x), 700, cache=tmp_path), ts.simulate(line.bind(x, x), 700))
+    ts.simulate(line.bind(x, x), 3000, cache=tmp_path)
+    assert_same(ts.simulate(line.bind(x, -x), 7000, cache=tmp_path), ts.simulate(line.bind(x, x), 7000))
     with pytest.raises(ts.DataError, match="loc of site 'y'"):
         ts.simulate(line.bind(x[::-1], x), 300, cache=tmp_path)
 

@@ -98,7 +98,9 @@ def test_training_options_on_a_cluster_and_from_a_cache(client, tmp_path, proble
 def test_threads_trace_a_new_model_safely():
     problem = waits.bind(np.ones(SIZE + 1))
     with ThreadPoolExecutor(8) as pool:
-        assert_same(ts.simulate(problem, 3000, executor=pool, chunk_size=1), ts.simulate(problem, 3000))
+        spread = ts.simulate(problem, 20_000, executor=pool, chunk_size=1)
+    assert_same(spread, ts.simulate(problem, 20_000))
+    assert_same(spread[:3], ts.simulate(problem, 3))
 
 
 class Holding(Executor):

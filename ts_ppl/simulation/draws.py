@@ -21,9 +21,6 @@ from ts_ppl.simulation.sampler import Sampler
 from ts_ppl.simulation.simulations import Simulations
 from ts_ppl.threads import single_blas
 
-# One size for any number of draws, so that they agree to the last bit; and small, so that few are wasted.
-_BATCH = 256
-
 
 def _sampler(problem: Problem, num: int, seed: Seed, given: Mapping[str, Any] | None) -> Sampler:
     require_simulation(problem)
@@ -87,7 +84,8 @@ def simulate(
     Returns ``Simulations``, whose ``params`` and ``data`` map site names to arrays ``(num, *site shape)``.
     """
     sampler, runner = _sampler(problem, num, seed, given), Runner.of(executor, cache, chunk_size)
-    work = whole_draws(sampler, sampler.chunk_size(_BATCH))
+    # One batch size for any number of draws, so that they agree to the last bit; small, so few are wasted.
+    work = whole_draws(sampler, sampler.chunk_size(2048 if sampler.values_per_draw <= 32 else 256))
     require_memory(
         8 * num * work.values, f"{num:,} simulations", "Ask for fewer; ts.train never holds them all."
     )
