@@ -132,7 +132,7 @@ def _values(problem: Problem, probe: int, rows: Sequence[str], priors: dict[str,
         else:
             real = _PROBES[probe][0] * (2 * uniforms - 1)
             if site.kind == "latent" and not site.parents:
-                real = _placed(real, priors.get(name), (has_low | has_high).any())
+                real = _placed(real, priors.get(name), bool((has_low | has_high).any()))
             gap = np.exp(np.clip(real, -100, 100))
             value = np.select(
                 [has_low & has_high, has_low, has_high],

@@ -51,7 +51,7 @@ def read(path: Path) -> tuple[Any, Tensors]:
         with safetensors.safe_open(path, "numpy") as opened:
             metadata = opened.metadata() or {}
             document = json.loads(metadata[_KEY]) if _KEY in metadata else None
-            version = document and document["format_version"]
+            version: Any = document and document["format_version"]
             known = version in range(1, current_format() + 1)
             tensors = {name: opened.get_tensor(name) for name in opened.keys()} if known else {}  # noqa: SIM118
     except (safetensors.SafetensorError, ValueError, TypeError, KeyError) as failure:

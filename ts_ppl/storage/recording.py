@@ -67,8 +67,8 @@ def swapped(estimator: Estimator, swap: Callable[[Any], Any]) -> Estimator:
             if new is value and type(value) is tuple:
                 new = tuple(map(visit, value))
             elif new is value and type(value) in TAGS and dataclasses.is_dataclass(value):
-                fields = {name: visit(getattr(value, name)) for name in field_names(type(value))}
-                new = type(value)(**fields)
+                kind: Any = type(value)
+                new = kind(**{name: visit(getattr(value, name)) for name in field_names(kind)})
             done[id(value)] = new
         return done[id(value)]
 
@@ -106,7 +106,8 @@ def _record(estimator: Estimator, value: Any) -> Any:
         )
     if isinstance(value, FeatureMap):
         return FeatureRecord(name_of(value), found, _state(owner))
-    return SummaryRecord(name_of(value), found, _state(owner), value.block if owner is not value else None)
+    block = value.block if isinstance(value, Applied) else None
+    return SummaryRecord(name_of(value), found, _state(owner), block)
 
 
 def _state(owner: Any) -> dict[str, Any]:
