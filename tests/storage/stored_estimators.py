@@ -1,0 +1,212 @@
+"""Small estimators that between them hold every class that a file can.
+
+The kept files were saved with the models and the user's code below, so those must go on computing the same.
+"""
+
+from dataclasses import dataclass, replace
+
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pytest
+
+import ts_ppl as ts
+from ts_ppl.regressors import Linear, Network
+from ts_ppl.summaries import dynamics
+from ts_ppl.summaries.bands import Bands
+from ts_ppl.summaries.base import Part, TableSummary
+from ts_ppl.summaries.censored import CensoredQuantiles
+from ts_ppl.summaries.excess_zeros import ExcessZeros
+from ts_ppl.summaries.mixture import MixtureQuantiles
+from ts_ppl.summaries.quadratic_forms import QuadraticForms
+
+COVARIATE = np.arange(24) / 8 - 1
+SEEN = np.arange(24) % 7 != 3
+
+
+@ts.simulator
+def lifetimes(y, most=20.0, family=dist.Weibull):
+    scale = numpyro.sample("σ", dist.Uniform(1.0, most))
+    shape = numpyro.sample("a/b", dist.Uniform(1.0, 5.0))
+    with numpyro.plate("units", len(y)):
+        numpyro.sample("__metadata__", family(scale, shape), obs=y)
+
+
+@ts.simulator
+def regression(y, x=COVARIATE, seen=SEEN):
+    slope = numpyro.sample("slope", dist.Normal(0.0, 0.5))
+    numpyro.deterministic("doubled", 2 * slope)
+    with numpyro.plate("rows", len(y)):
+        numpyro.sample("y", dist.Poisson(jnp.exp(1 + slope * x)).mask(seen), obs=y)
+
+
+def extremes(y):
+    return np.array([np.log(y.min()), np.log(y.max())])
+
+
+@dataclass(frozen=True, eq=False)
+class Exceedances(TableSummary):
+    runs_on_jax = False
+    threshold: float | None = None
+
+    def fitted(self, block, context):
+        return replace(self, threshold=float(np.median(block.read(context.sample()))))
+
+    def reduce(self, table, block):
+        return (table > self.threshold).mean(-1)
+
+
+class Distance(Part):
+    description = "distance"
+
+    def __init__(self, centre):
+        self.centre = centre
+
+    def summarise(self, data):
+        return np.abs(data["y"] - self.centre).mean(1, keepdims=True)
+
+
+class FromTypical(ts.summaries.Summary):
+    def attach(self, context):
+        return [Distance(np.median(context.sample()["y"], axis=0))]
+
+
+def with_squares(summaries):
+    return np.hstack([summaries, summaries**2])
+
+
+class Centred(ts.features.FeatureMap):
+    def fitted(self, inputs, rng):
+        self.centre = inputs.raw.mean(0)
+        return self
+
+    def __call__(self, inputs):
+        return np.hstack([inputs.raw, np.abs(inputs.raw - self.centre)])
+
+
+def lopsided(estimate, truth):
+    errors = jnp.stack([estimate[name] - truth[name] for name in estimate])
+    return (jnp.where(errors > 0, 3.0, 1.0) * errors**2).sum()
+
+
+def weibull_pairs(count=400, seed=0):
+    rng = np.random.default_rng(seed)
+    scale, shape = rng.uniform(1, 5, (2, count))
+    y = scale[:, None] * rng.weibull(shape[:, None], (count, 30))
+    return ts.Simulations(params={"scale": scale, "shape": shape}, data={"y": y})
+
+
+def capped_pairs(count=400, seed=0):
+    pairs = weibull_pairs(count, seed)
+    return ts.Simulations(params={"scale": pairs.params["scale"]}, data={"y": pairs.data["y"].clip(max=4)})
+
+
+def series_pairs(count=400, seed=0):
+    rng = np.random.default_rng(seed)
+    memory, y = rng.uniform(-0.8, 0.8, count), rng.normal(size=(count, 40, 2))
+    for t in range(1, 40):
+        y[:, t] += memory[:, None] * y[:, t - 1]
+    return ts.Simulations(params={"memory": memory}, data={"y": y, "first": y[:, 0, 0]})
+
+
+def train_sizes():
+    return ts.train(lifetimes.bind(np.ones(30)), sizes=(20, 60), num_simulations=3000)
+
+
+def train_design():
+    summary = [ts.summaries.LeastSquares(), dynamics.LaggedRegression(), ts.summaries.Score({"slope": 0.5})]
+    summary += [Bands.of_curves(COVARIATE[SEEN, None]), ExcessZeros()]
+    summary += [QuadraticForms.of(np.eye(SEEN.sum())[None], None)]
+    regressor = Linear(ts.features.Radial(4))
+    problem = regression.bind(np.zeros(24))
+    return ts.train(
+        problem, summary=summary, regressor=regressor, loss=ts.losses.Quantile(0.3), num_simulations=400
+    )
+
+
+def train_series():
+    own = ts.summaries
+    summary = [own.Autoregressive(1, site="y"), own.MovingAverage(site="y"), own.Spectrum(2, site="y")]
+    summary += [own.Volatility(0, site="y"), own.Moments(2, site="y"), own.Identity(site="first")]
+    summary += [
+        kind(site="y") for kind in (dynamics.Dynamics, dynamics.CrossLags, dynamics.Ends, dynamics.PooledLags)
+    ]
+    return ts.train(
+        series_pairs(),
+        summary=summary,
+        regressor=Linear(ts.features.Polynomial(), transform=None, weighted=False),
+    )
+
+
+def train_network():
+    summary = [ts.summaries.Frequencies(range(4, 5)), CensoredQuantiles(np.array([4.0]))]
+    summary += [MixtureQuantiles(5), ts.summaries.Learned(2, steps=10)]
+    return ts.train(capped_pairs(), summary=summary, regressor=Network(4, 1, 100), loss="absolute")
+
+
+def train_paper():
+    features = {"scale": ts.features.QuantileRatios(), "shape": ts.features.QuantileMonomials()}
+    regressor = Linear(features, ridge=1e-6, transform=None, weighted=False)
+    summary = ts.summaries.Quantiles([0.2, 0.5, 0.8])
+    return ts.train(weibull_pairs(), summary=summary, regressor=regressor, risk="minimax", repeats=1)
+
+
+def train_minimax():
+    summary, loss = ts.summaries.Quantiles([0.5]), ts.losses.Huber(0.5)
+    return ts.train(weibull_pairs(), summary=summary, regressor=Linear(), risk="minimax", loss=loss)
+
+
+def own_code():
+    features = {"scale": with_squares, "shape": Centred()}
+    return {"summary": [extremes, Exceedances(), FromTypical()], "features": features, "loss": lopsided}
+
+
+def train_own():
+    code = own_code()
+    return ts.train(
+        weibull_pairs(), summary=code["summary"], regressor=Linear(code["features"]), loss=lopsided
+    )
+
+
+def new_data(name):
+    """Six data sets by site, of which one is far from the simulations and one is invalid."""
+    if name == "sizes":
+        data = {"__metadata__": weibull_pairs(6, 1).data["y"][:, :25]}
+    elif name == "design":
+        data = {"y": np.random.default_rng(1).poisson(np.exp(1 + 0.3 * COVARIATE), (6, 24)).astype(float)}
+    else:
+        data = {"series": series_pairs, "network": capped_pairs}.get(name, weibull_pairs)(6, 1).data
+    data = {site: values.copy() for site, values in data.items()}
+    first = next(iter(data.values()))
+    first[4] *= 30
+    first[5] = np.nan
+    return data
+
+
+def needs(name):
+    """The arguments that ``ts.load`` needs."""
+    return {"own": own_code, "design": lambda: {"problem": regression.bind(np.ones(24))}}.get(name, dict)()
+
+
+def results(estimator, data):
+    """Everything that a user can read off the estimates, as arrays."""
+    with pytest.warns(ts.ReliabilityWarning):
+        many = estimator.estimate_many(data)
+    single = estimator.quietly({site: values[0] for site, values in data.items()})
+    found = {"status": many.status}
+    for label, estimate in (("many", many), ("single", single)):
+        for name, point in estimate.point.items():
+            found[f"{label} {name}"] = np.stack([point, estimate.sd[name], *estimate.interval(0.9)[name]])
+    return found
+
+
+TRAINERS = {
+    "sizes": train_sizes,
+    "design": train_design,
+    "series": train_series,
+    "network": train_network,
+    "paper": train_paper,
+    "minimax": train_minimax,
+    "own": train_own,
+}

@@ -1,0 +1,122 @@
+"""A design is recognised without its digest, as it must be under another release of JAX."""
+
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pytest
+from numpyro.contrib.control_flow import scan
+
+import ts_ppl as ts
+from ts_ppl.two_stage.design import Design
+
+X = np.linspace(990.0, 1010.0, 500)
+
+
+def saved(problem, any_size=False):
+    design = Design.of(problem, problem.targets)
+    return (design.at_any_size() if any_size else design).detached()
+
+
+def build(x=X, centre=1000.0, family=dist.Normal, limit=None, level=2.0, name="noise", link=jnp.tanh, y=0.0):
+    @ts.simulator
+    def model(x, y):
+        middle = numpyro.sample("middle", dist.Normal(centre, 5.0))
+        noise = numpyro.sample(name, dist.HalfNormal(1.0))
+        numpyro.deterministic("band", level * noise)
+        numpyro.sample("y", ts.distributions.Censored(family(link(x - middle), noise), limit, 9.0), obs=y)
+
+    return model.bind(x, np.full(len(x), y))
+
+
+@pytest.fixture(scope="module")
+def design():
+    return saved(build())
+
+
+@pytest.mark.parametrize(
+    "same", [{"y": 1.0}, {"x": X * (1 + 2e-16)}, {"link": lambda t: 2 / (1 + jnp.exp(-2 * t)) - 1}], ids=list
+)
+def test_other_data_rounding_and_wording_do_not_count(design, same):
+    assert design.difference(build(**same)) is None
+
+
+@pytest.mark.parametrize(
+    ("change", "clause"),
+    [
+        ({"centre": 1000.001}, "loc of site 'middle'"),
+        ({"x": X + 0.01 * (np.arange(500) == 250)}, "loc of site 'y'"),
+        ({"x": X[::-1]}, "loc of site 'y'"),
+        ({"x": X[:400]}, "shape of site 'y' is (400,), not (500,)"),
+        ({"family": dist.Laplace}, "Laplace, not Normal"),
+        ({"limit": -9.0}, "site 'y' is numbers, not None"),
+        ({"level": 3.0}, "site 'band'"),
+        ({"name": "sd"}, "site 'noise' is missing"),
+    ],
+)
+def test_any_other_change_is_named(design, change, clause):
+    assert clause in design.difference(build(**change))
+
+
+@ts.simulator(targets=["gap"])
+def mixture(y, weights=(0.2, 0.3, 0.5), last=2.0, trend=0.0):
+    gap = numpyro.sample("gap", dist.Uniform(0.0, 5.0))
+    with numpyro.plate("rows", len(y)):
+        label = numpyro.sample("label", dist.Categorical(np.array(weights)))
+        effect = numpyro.sample("effect", dist.Normal(gap * jnp.array([0.0, 1.0, last])[label], 1.0))
+        numpyro.sample("y", dist.Normal(effect + trend * np.arange(len(y)), 1.0), obs=y)
+
+
+def test_the_size_does_not_count_even_with_latent_rows():
+    design = saved(mixture.bind(np.zeros(40)), any_size=True)
+    for size in (3, 41):
+        assert design.difference(mixture.bind(np.zeros(size))) is None
+    for change in ({"weights": (0.3, 0.2, 0.5)}, {"last": 2.1}, {"trend": 0.01}):
+        assert design.difference(mixture.bind(np.zeros(41), **change))
+
+
+def test_chaos_does_not_magnify_rounding_into_a_refusal():
+    @ts.simulator
+    def logistic_map(y, start):
+        rate = numpyro.sample("rate", dist.Uniform(3.0, 4.0))
+
+        def step(state, observed):
+            numpyro.sample("y", dist.Normal(state, 0.1), obs=observed)
+            return rate * state * (1 - state), None
+
+        scan(step, start, y)
+
+    design = saved(logistic_map.bind(np.zeros(200), 0.3))
+    assert design.difference(logistic_map.bind(np.zeros(200), np.nextafter(0.3, 1))) is None
+    assert design.difference(logistic_map.bind(np.zeros(200), 0.31))
+
+
+def test_the_design_is_that_of_training_even_if_a_variable_has_changed_since():
+    @ts.simulator
+    def model(y):
+        numpyro.sample("y", dist.Normal(numpyro.sample("mean", dist.Normal(0.0, spread))), obs=y)
+
+    spread = 1.0
+    design = Design.of(model.bind(np.zeros(5)), ["mean"])
+    spread = 2.0
+    design = design.detached()
+    assert design.difference(model.bind(np.zeros(5)))
+    spread = 1.0
+    assert design.difference(model.bind(np.zeros(5))) is None
+
+
+def test_a_black_box_is_known_by_its_code_and_never_called():
+    def bound(spread, size):
+        def noisy(rng, mean):
+            raise AssertionError(spread)
+
+        @ts.simulator
+        def model(y):
+            mean = numpyro.sample("mean", dist.Normal(0.0, 1.0))
+            numpyro.sample("y", ts.distributions.BlackBox(noisy, mean, shape=len(y), iid=True), obs=y)
+
+        return model.bind(np.zeros(size))
+
+    design = saved(bound(1.0, 20), any_size=True)
+    assert design.difference(bound(1.0, 30)) is None
+    assert "identity" in design.difference(bound(2.0, 20))
