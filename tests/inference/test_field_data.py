@@ -47,7 +47,12 @@ def masks(law, hours, failed):
             numpyro.factor("survivors", -((hours / law.scale) ** law.concentration))
 
 
-FORMS = [flags, intervals, limits, factor, masks]
+def selections(law, hours, failed):
+    numpyro.sample("hours", law, obs=hours[failed])
+    numpyro.factor("survivors", -((hours[~failed] / law.scale) ** law.concentration).sum())
+
+
+FORMS = [flags, intervals, limits, factor, masks, selections]
 
 
 def weibull(form, priors="log-uniform"):

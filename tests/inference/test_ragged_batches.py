@@ -36,6 +36,11 @@ def recursion(m, x, y):
     scan(step, (0.0, 0.0), (jnp.cumsum(x**2), y))
 
 
+def conditioned(m, x, y):
+    with numpyro.handlers.condition(data={"y": y[1:]}):
+        scan(lambda level, _: (numpyro.sample("y", dist.Normal(m * level)), None), y[0], x[1:])
+
+
 def with_extra_site(m, x, y):
     observe(dist.Normal(m), y)
     if len(y) < 11:
@@ -62,6 +67,12 @@ PADDED = {
     "mixture": lambda m, x, y: observe(
         dist.MixtureSameFamily(dist.Categorical(np.array([0.3, 0.7])), dist.Normal(m * np.arange(2))), y
     ),
+    "conditioned scan": conditioned,
+    "survivors": lambda m, x, y: observe(
+        dist.RightCensoredDistribution(dist.LogNormal(m), x > 0), jnp.exp(y)
+    ),
+    "counts": lambda m, x, y: observe(dist.NegativeBinomial2(jnp.exp(m * x), 3.0), (y**2).astype(int)),
+    "indexed": lambda m, x, y: observe(dist.Normal(m * x[(8 * y).astype(int)]), y),
     "moving support": lambda m, x, y: observe(dist.Uniform(-9, 9 + m), y),
     "limits": lambda m, x, y: observe(
         ts.distributions.Censored(dist.StudentT(4, m), high=x), jnp.minimum(x, y)
@@ -186,6 +197,17 @@ def test_pandas_methods_keep_their_own_meaning():
     series = pd.Series([1.0, 2.0, 6.0, 0.0, 4.0])
     fit = ts.mle(model.bind(series).batch(y=series.groupby([0, 0, 0, 1, 1])))
     np.testing.assert_allclose(fit.sd["m"], [series[:3].sem(), series[3:].sem()], rtol=1e-3)
+
+
+@pytest.mark.parametrize(("cut", "programs"), [(lambda y: 0.5, 1), (lambda y: y.mean(), 4)])
+def test_rows_selected_by_their_values(cut, programs):
+    model = ts.simulator(lambda y: observe(dist.Normal(numpyro.sample("m", FLAT)), y[y > cut(y)]))
+    data = [np.arange(size) ** 2.0 - 1 for size in (5, 9, 14, 6)]
+    batch = model.bind(data[0]).batch(y=data)
+    assert len(batch.groups) == programs
+    found = {row: g.observation("y", i).value for g in batch.groups for i, row in enumerate(g.rows)}
+    for row, y in enumerate(data):
+        np.testing.assert_array_equal(found[row], y[y > cut(y)])
 
 
 def test_the_model_is_not_run_for_each_size_or_read_again():

@@ -7,6 +7,7 @@ compilation serves every stage of a method and every batch size, and memory neve
 import functools
 import math
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
@@ -31,7 +32,7 @@ _IN_FLIGHT = 8
 
 
 class Block(NamedTuple):
-    function: Any
+    function: Future[Any]
     tiles: int
     tile: int  # the number of points in one
     reads: tuple[str, ...]  # of the inputs that differ between data sets
@@ -90,7 +91,18 @@ def _compiled(
             min(2**16 / (gathered + tile * (width + outputs)), 2**22 / (size * tile)), 1, 256
         )
     settings = {"xla_backend_optimization_level": 0} if light else None
-    return Block(jax.jit(at_once if together else in_turn, compiler_options=settings), tiles, tile, varying)
+    stacked = {path: jax.ShapeDtypeStruct((tiles, *own[path].shape), own[path].dtype) for path in varying}
+    kinds = fixed, stacked, jax.ShapeDtypeStruct((tiles, tile, width), float), np.int64(0)
+    lowered, compiler = jax.jit(at_once if together else in_turn).lower(*kinds), ThreadPoolExecutor(1)
+    function = compiler.submit(lowered.compile, settings)
+    compiler.shutdown(wait=False)
+    return Block(function, tiles, tile, varying)
+
+
+def prepare(kernel: Kernel, group: Group, width: int, *options: Any, light: bool = False) -> Block:
+    """The kernel's code. It is compiled in the background, so asking early lets other work go on."""
+    with jax.enable_x64(True):
+        return _compiled(kernel, group.program, options, tuple(group.stacks), width, light)
 
 
 def _tiled(members: np.ndarray, points: np.ndarray, tile: int) -> tuple[np.ndarray, np.ndarray, Any]:
@@ -124,10 +136,9 @@ def evaluate(
     kernel runs too briefly to repay the compiler's optimisation.
     """
     fixed, stacks = group.on_device
+    compiling, tiles, tile, reads = prepare(kernel, group, points.shape[2], *options, light=light)
+    function = compiling.result()
     with jax.enable_x64(True):
-        function, tiles, tile, reads = _compiled(
-            kernel, group.program, options, tuple(stacks), points.shape[2], light
-        )
         if (
             not reads and len(points) > 1 and not points.strides[0]
         ):  # the same points, and no data to tell apart
@@ -138,7 +149,7 @@ def evaluate(
         def launch(start: int) -> Any:
             chosen = np.minimum(np.arange(start, start + tiles), len(packed) - 1)
             own = {path: stacks[path].take(owners[chosen], 0) for path in reads}
-            return function(fixed, own, packed.take(chosen, 0), min(tiles, len(packed) - start))
+            return function(fixed, own, packed.take(chosen, 0), np.int64(min(tiles, len(packed) - start)))
 
         running: list[Any] = []
         results = []

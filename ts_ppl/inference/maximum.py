@@ -14,6 +14,7 @@ from ts_ppl.inference.climb import Climbers, ascend
 from ts_ppl.inference.driver import check_dimension, describe_doubts, solve_each
 from ts_ppl.inference.information import Peak, examine, wald_limits
 from ts_ppl.inference.modes import find_modes
+from ts_ppl.inference.starts import prepare_search
 from ts_ppl.inference.target import Target, target_shapes
 from ts_ppl.labels import unflatten
 from ts_ppl.model.batch import Batch, Group, warn_invalid
@@ -81,6 +82,8 @@ def _refuse_random_effects(problem: Problem) -> None:
 def _solve(group: Group, members: np.ndarray, rng: np.random.Generator) -> list[Peak | None]:
     _refuse_random_effects(group.problem)
     check_dimension(group.problem, _MOST_PARAMETERS, "ts.mle")
+    prepare_search(Target(group))
+    Target(group, prior=False).prepare()
     # From the posterior's modes: in unconstrained space the likelihood alone has plateaus near every bound.
     modes = find_modes(Target(group), members, rng, negligible=np.inf)
     target, starts = (

@@ -1,5 +1,6 @@
 """``weighted``, ``nuts`` and ``posterior``: the three routes to a Posterior."""
 
+import importlib
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
@@ -16,7 +17,7 @@ from ts_ppl.inference.modes import Modes, find_modes, without_search
 from ts_ppl.inference.overlap import in_parts
 from ts_ppl.inference.result import Posterior
 from ts_ppl.inference.sample import Sample
-from ts_ppl.inference.starts import near_estimate
+from ts_ppl.inference.starts import near_estimate, prepare_search
 from ts_ppl.inference.target import Target
 from ts_ppl.limits import require_memory
 from ts_ppl.model.batch import Batch, Group, as_batch, warn_invalid
@@ -64,6 +65,7 @@ def weighted(
         target = Target(group)
         if target.uses_gradient and likelihood_obstacle(group.problem, gradient=True):
             target = replace(target, differentiable=False)
+        _prepare(target)
         modes = find_modes(target, members, rng)
         return _adapted(problem, target, members, modes, num_draws, rng, 5)
 
@@ -97,6 +99,7 @@ def nuts(
 
     def solve(group: Group, members: np.ndarray) -> list[Sample | None]:
         target = Target(group)
+        _prepare(target)
         return [
             run_nuts(target, member, modes, settings, rng) if modes.possible else None
             for member, modes in zip(members, _search(target, members, rng, None), strict=True)
@@ -126,6 +129,7 @@ def posterior(
 
     def solve(group: Group, members: np.ndarray) -> Iterator[Sample | None]:
         target, guess = Target(group), None
+        _prepare(target)
         own = {
             name: value[group.rows[members]]
             for name, value in estimates.items()
@@ -141,6 +145,14 @@ def posterior(
             yield _better(sample, run_nuts(target, member, found, Settings(), rng)) if failed else sample
 
     return _collect(problem, "posterior", solve, True, num_draws or 4096, lazy=True)
+
+
+def _prepare(target: Target) -> None:
+    """Draws and diagnostics need a library that takes as long to load as the search's code to compile."""
+    prepare_search(
+        replace(target, differentiable=target.differentiable and target.dimension <= _MOST_CLIMBED)
+    )
+    importlib.import_module("scipy.stats")
 
 
 def _adapted(

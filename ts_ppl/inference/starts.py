@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from ts_ppl.inference.blocks import evaluate
+from ts_ppl.inference.blocks import evaluate, prepare
 from ts_ppl.inference.target import Target, joined, shapes_of
 from ts_ppl.labels import flatten, unflatten
 from ts_ppl.model.padding import PaddedProgram
@@ -81,6 +81,13 @@ def prior_points(
     seeds = np.broadcast_to(seeds, (*shape, seeds.shape[-1]))
     drawn = tuple(name for name in drawable(program) if name not in given)
     return evaluate(_complete, target.group, members, seeds, tuple(given), drawn, target.free, light=True)
+
+
+def prepare_search(target: Target) -> None:
+    """Start compiling all that a search needs."""
+    target.prepare()
+    options = (), drawable(target.problem.program), target.free
+    prepare(_complete, target.group, 2 + target.dimension, *options, light=True)
 
 
 def candidates(

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ts_ppl.inference.blocks import evaluate
+from ts_ppl.inference.blocks import evaluate, prepare
 from ts_ppl.labels import unflatten
 from ts_ppl.model.batch import Group
 from ts_ppl.model.problem import Problem
@@ -82,6 +82,12 @@ class Target:
     def uses_gradient(self) -> bool:
         """For a few parameters, differences of values are cheaper than a gradient, compilation included."""
         return self.differentiable and self.dimension > 12
+
+    def prepare(self) -> None:
+        """Start compiling the density, and its gradient if searches use that."""
+        prepare(_terms, self.group, self.dimension, self.problem.targets, self.free)
+        if self.uses_gradient:
+            prepare(_gradient, self.group, self.dimension, self.prior)
 
     def __call__(self, members: np.ndarray, points: np.ndarray) -> np.ndarray:
         """The log density (P, M), which is -inf wherever it is not finite."""

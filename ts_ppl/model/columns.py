@@ -1,4 +1,4 @@
-"""A batch's arguments as one column of values for each array inside them, in the form that traces best."""
+"""A batch's arguments as one column of values for each array inside them."""
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -8,12 +8,10 @@ import numpy as np
 import pandas as pd
 
 from ts_ppl.arrays import as_numbers
-from ts_ppl.errors import DataError, ModelError
 from ts_ppl.limits import require_memory
-from ts_ppl.model.arguments import Arguments
-from ts_ppl.model.problem import Problem, Simulator
+from ts_ppl.model.problem import Problem
 from ts_ppl.model.splitting import Tables
-from ts_ppl.model.stand_ins import with_stand_ins
+from ts_ppl.model.stand_ins import SELECTIONS, Recipe, follow
 
 # By path: a stacked array, or a list of arrays and of whatever is not numeric.
 Columns = dict[str, Any]
@@ -84,61 +82,20 @@ def _columns(path: str, bound: Any, values: Sequence[Any]) -> Iterator[tuple[str
         yield path, _typed(bound, [like(bound, value) for value in values])
 
 
+def _selection(recipe: Recipe, arrays: Mapping[str, Any]) -> np.ndarray | None:
+    """None if a bad data set has no such selection."""
+    with contextlib.suppress(AttributeError, IndexError, TypeError, ValueError), np.errstate(all="ignore"):
+        values, flags = (follow(part, arrays) for part in recipe[1:])
+        return values[flags] if flags.dtype == bool else None
+    return None
+
+
 def columns_of(problem: Problem, arguments: Mapping[str, Sequence[Any]]) -> Columns:
     bound = problem.program.arguments.named
-    return dict(pair for name, values in arguments.items() for pair in _columns(name, bound[name], values))
-
-
-def _if_traced(problem: Problem, simulator: Simulator, arguments: Arguments, paths: set[str]) -> Problem:
-    """The problem read anew, if that traces all the arrays under ``paths`` and changes nothing else."""
-    with contextlib.suppress(DataError, ModelError):
-        new = Problem.read(simulator, arguments, check=False)
-        arrays = [
-            p for p in arguments.find(np.ndarray) if any(p == q or p.startswith(f"{q}[") for q in paths)
-        ]
-        if (
-            new.inputs.keys() >= {*arrays, *problem.inputs}
-            and {n: (s.kind, s.shape) for n, s in new.sites.items()}
-            == {n: (s.kind, s.shape) for n, s in problem.sites.items()}
-            and new.observed.keys() == problem.observed.keys()
-            and all(np.allclose(new.observed[n], v, 1e-12, 0, True) for n, v in problem.observed.items())
-        ):
-            return new
-    return problem
-
-
-def traceable(problem: Problem, names: frozenset[str]) -> Problem:
-    """The problem with stand-ins for the tables and untraced arrays in these arguments, if it takes them."""
-    kinds: dict[str, str] = {}
-    dropped = set()
-
-    def visit(path: str, value: Any) -> Any:
-        if path.partition("[")[0] not in names or path in problem.inputs:
-            return value
-        if isinstance(value, pd.DataFrame):
-            kinds[path] = "table"
-            return {key: as_numbers(column) for key, column in value.items()}
-        if isinstance(value, pd.Series) and as_numbers(value) is None:
-            dropped.add(path)  # a column of text, which the model may never read
-            return None
-        if (
-            isinstance(value, pd.Series | np.ndarray)
-            and value.ndim
-            and (array := as_numbers(value)) is not None
-        ):
-            kinds[path] = "series" if isinstance(value, pd.Series) else "array"
-            return array
-        return value
-
-    arguments, simulator = problem.program.arguments.map(visit), problem.simulator
-    if kinds:
-        simulator = Simulator(
-            with_stand_ins(simulator.model, tuple(kinds.items())), simulator.targets, simulator.data
-        )
-    return _if_traced(problem, simulator, arguments, set(kinds)) if kinds or dropped else problem
-
-
-def with_traced_number(problem: Problem, path: str) -> Problem:
-    """The problem with the whole number at ``path`` as an array, unless the model needs it as a number."""
-    arguments = problem.program.arguments.map(lambda own, value: np.array(value) if own == path else value)
-    return _if_traced(problem, problem.simulator, arguments, {path})
+    found = dict(pair for name, values in arguments.items() for pair in _columns(name, bound[name], values))
+    if recipes := getattr(problem.simulator.model, SELECTIONS, ()):
+        members = [dict(zip(found, own, strict=True)) for own in zip(*found.values(), strict=True)]
+        found |= {
+            f"{SELECTIONS}[{i}]": [_selection(r, own) for own in members] for i, r in enumerate(recipes)
+        }
+    return found

@@ -11,7 +11,8 @@ import numpy as np
 
 from ts_ppl.errors import DataError, ModelError
 from ts_ppl.limits import require_memory
-from ts_ppl.model.columns import SPLIT, Columns, columns_of, traceable, with_traced_number
+from ts_ppl.model.adapting import traceable, with_traced_number
+from ts_ppl.model.columns import SPLIT, Columns, columns_of
 from ts_ppl.model.group import Group
 from ts_ppl.model.padding import PaddedProgram, buckets, padded, probes, rounded_up
 from ts_ppl.model.problem import Problem, observe
@@ -163,7 +164,11 @@ class Sorter:
                 usual &= matches[lengths[path]]
         if not leaders or not usual.any():
             return rows
-        left, sizes, rows = [rows[~usual]], np.stack(leaders, 1)[usual], rows[usual]
+        left, sizes, rows = (
+            [rows[:0] if usual.all() else self._pad(rows[~usual])],
+            np.stack(leaders, 1)[usual],
+            rows[usual],
+        )
         for part in buckets(sizes.sum(1)):
             # A slice of a very short array can have one entry, or none, so try again without those.
             long = sizes[part].min(1) >= 8

@@ -21,7 +21,9 @@ ELEMENTWISE = frozenset(
     convert_element_type copy cos cosh digamma div eq erf erf_inv erfc exp exp2 expm1 floor ge gt igamma
     igamma_grad_a igammac integer_pow is_finite le lgamma log log1p logistic lt max min mul ne neg nextafter
     not or polygamma pow reduce_precision regularized_incomplete_beta rem round rsqrt select_n sign sin sinh
-    sqrt square stop_gradient sub tan tanh xor zeta""".split()  # noqa: SIM905
+    sqrt square stop_gradient sub tan tanh xor zeta
+    polynomial shift_left shift_right_arithmetic shift_right_logical acospi asinpi atan2pi atanpi cospi sinpi
+    tanpi exp2m1 fma fmuladd log2 log2p1 one_minus_square""".split()  # noqa: SIM905
 )
 # The last row's repeats change neither an extreme nor the place where it first occurs.
 _EXTREMES = frozenset(["argmax", "argmin", "reduce_and", "reduce_max", "reduce_min", "reduce_or"])
@@ -57,17 +59,28 @@ def _keeps_form(equation: Any, operands: list[Axes], result: Axes) -> bool:
         return not any(any(settings["padding_config"][i]) for i in _ragged(first, range(len(first))))
     if name in ("cholesky", "triangular_solve"):
         return not _ragged(first, [-2, -1])
+    if name == "bitcast_convert_type":
+        return first == result
+    # An index past the true rows finds a repeat of the last one, which is where JAX would have clipped it to.
     if name == "dynamic_slice":
-        return all(k is None or settings["slice_sizes"][i] == shape[i] for i, k in enumerate(first)) and (
-            first == result
+        sizes = zip(first, result, settings["slice_sizes"], shape, strict=True)
+        return all(
+            (k == own and (k is None or size == full)) or (own is None and size == 1)
+            for k, own, size, full in sizes
         )
     if name == "gather":
         numbers = settings["dimension_numbers"]
-        whole = [i for i in range(len(first)) if i not in numbers.operand_batching_dims]
-        kept = [i for i in whole if i not in numbers.collapsed_slice_dims]
+        kept = [
+            i
+            for i in range(len(first))
+            if i not in numbers.operand_batching_dims + numbers.collapsed_slice_dims
+        ]
         return (
-            not _ragged(first, [*numbers.start_index_map, *numbers.collapsed_slice_dims])
-            and all(settings["slice_sizes"][i] == shape[i] for i in _ragged(first, whole))
+            (settings["mode"].name != "FILL_OR_DROP" or not _ragged(first, numbers.collapsed_slice_dims))
+            and all(
+                settings["slice_sizes"][i] == shape[i] and i not in numbers.start_index_map
+                for i in _ragged(first, kept)
+            )
             and [first[i] for i in kept] == [result[i] for i in numbers.offset_dims]
         )
     return name in _UNAFFECTED
