@@ -34,7 +34,8 @@ def test_the_garch_fit_is_the_published_one_in_any_units(reference_data):
 @pytest.mark.parametrize(
     ("law", "order", "alone"),
     [
-        (lambda past, sd: dist.Normal(0.6 * past, sd), 1, True),
+        (lambda past, sd: dist.Normal(0.6 * past[0], sd), 1, True),
+        (lambda past, sd: dist.Normal(0.4 * past[-1], sd), 0, False),
         (lambda past, sd: dist.StudentT(5, 0, 0.7 * sd), 0, False),
     ],
 )
@@ -44,9 +45,9 @@ def test_simulations_tell_what_the_garch_fit_needs_beside_it(law, order, alone):
 
         def step(state, _):
             y = sample("y", now := law(state[0], state[1] ** 0.5))
-            return (y, 0.1 + alpha * (y - now.loc) ** 2 + 0.55 * state[1]), None
+            return (jnp.append(y, state[0][:-1]), 0.1 + alpha * (y - now.loc) ** 2 + 0.55 * state[1]), None
 
-        scan(step, (0.0, 0.5), None, length=400)
+        scan(step, (np.zeros(12), 0.5), None, length=400)
 
     estimator = ts.train(
         ts.simulator(model, data="y").bind(), num_simulations=500, regressor=ts.regressors.Linear()

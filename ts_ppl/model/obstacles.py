@@ -158,7 +158,8 @@ def _density_obstacle(program: Program, gradient: bool) -> str | None:
             except ModelError as refusal:
                 return str(refusal)
             except (NotImplementedError, ValueError, TypeError) as failure:
-                for site in program.latents + program.of_kind("data", "factor"):
+                # A step of the model with no gradient fails at every site. It most likely feeds the data.
+                for site in program.of_kind("data", "factor") + program.latents:
                     try:
                         jax.eval_shape(wrap(partial(term, site.name)), free, program.input_types)
                     except type(failure):

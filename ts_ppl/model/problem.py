@@ -243,7 +243,7 @@ def observe(program: Program, inputs: dict[str, np.ndarray]) -> dict[str, Observ
 @functools.partial(jax.jit, static_argnums=0)
 def _spoiled_sites(program: Program, inputs: dict[str, np.ndarray]) -> dict[str, Any]:
     """By data site: is any term of the likelihood NaN at a point inside the support?"""
-    free = {name: jax.numpy.zeros(program.sites[name].free_shape) for name in program.free_slices}
+    free = program.split(jax.numpy.zeros(program.num_free))
     trace = program.trace(inputs, free, free=free)
     return {
         site.name: jax.numpy.isnan(site_log_prob(trace[site.name])).any()

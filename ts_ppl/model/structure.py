@@ -107,14 +107,16 @@ def covariances(parameters: Mapping[str, np.ndarray], rows: int) -> np.ndarray |
     roots = next((leaf for name, leaf in parameters.items() if name.startswith("scale_tril:")), None)
     if roots is None or roots.shape[1:] != (rows, rows):
         return None
-    kept: list[np.ndarray] = []
-    for root in roots[np.isfinite(roots).all((1, 2))]:
-        root = root / np.linalg.norm(root)
-        if not any(np.allclose(root, other, 0, 1e-9) for other in kept):
-            kept.append(root)
-        if len(kept) == np.clip(2**21 // rows**2, 4, 20):
-            break
-    return np.array([root @ root.T for root in kept]) if kept else None
+    roots = roots[np.isfinite(roots).all((1, 2))]
+    roots = roots / np.linalg.norm(roots, axis=(1, 2), keepdims=True)
+    # Far from those already taken, by chance: under a vague prior most draws are one of a few extremes.
+    kept, gaps, rng = [], np.ones(len(roots)), np.random.default_rng(0)
+    while gaps.any() and len(kept) < np.clip(2**21 // rows**2, 4, 20):
+        root = roots[rng.choice(len(roots), p=gaps / gaps.sum())]
+        kept.append(root @ root.T)
+        distances = np.linalg.norm(roots - root, axis=(1, 2))
+        gaps = np.minimum(gaps, np.where(distances > 1e-8, distances, 0.0))
+    return np.array(kept) if kept else None
 
 
 class LawFacts(NamedTuple):

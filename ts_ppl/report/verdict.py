@@ -21,11 +21,12 @@ class Finding(NamedTuple):
     detail: str
 
 
-def _worst(comparison: "Comparison", label: str) -> tuple[str, float]:
-    """The parameter on which a method is farthest from the reference, and the distance."""
-    own = comparison.table[comparison.table["method"] == label]
-    distance = own["z"].abs().fillna(0)
-    return own["parameter"].iloc[distance.argmax()], float(distance.max())
+def _worst(comparison: "Comparison", label: str, reference: str) -> tuple[str, float]:
+    """The parameter on which a method is farthest from ``reference``, and the distance in that one's sds."""
+    table = comparison.table[comparison.table["z"].notna()].set_index("parameter")
+    own, exact = (table[table["method"] == method] for method in (label, reference))
+    distance = ((own["estimate"] - exact["estimate"]) / exact["sd"]).abs().dropna()
+    return (distance.idxmax(), float(distance.max())) if len(distance) else ("", 0.0)
 
 
 def _fit(comparison: "Comparison") -> Iterator[Finding]:
@@ -60,10 +61,11 @@ def _agreement(comparison: "Comparison") -> Iterator[Finding]:
             continue
         if reason := doubt(comparison.results[label]):
             yield Finding("bad", f"The data are unlike those that {label} was trained on.", reason)
-        if not comparison.reference or doubt(comparison.results[comparison.reference]):
+        # If NUTS failed and another posterior passed, that one is the judge.
+        if not comparison.reference or doubt(comparison.results[comparison.best]):
             continue
-        parameter, distance = _worst(comparison, label)
-        gap = f"{distance:.2f} posterior standard deviations from the {comparison.reference} mean"
+        parameter, distance = _worst(comparison, label, comparison.best)
+        gap = f"{distance:.2f} posterior standard deviations from the {comparison.best} mean"
         if distance <= AGREES:
             yield Finding(
                 "good", f"{label} agrees with the exact posterior.", f"No estimate is more than {gap}."
@@ -91,7 +93,7 @@ def _exact_methods(comparison: "Comparison") -> Iterator[Finding]:
     if comparison.reference not in passed:
         return
     parameter, distance, label = max(
-        ((*_worst(comparison, k), k) for k in passed), key=lambda found: found[1]
+        ((*_worst(comparison, k, comparison.best), k) for k in passed), key=lambda found: found[1]
     )
     if distance > AGREES:
         detail = (

@@ -227,9 +227,22 @@ def _are_large(scores: np.ndarray) -> np.ndarray:
     return (np.nanmedian(scores**2, axis=0) > 0.55 + 4.5 / len(scores) ** 0.5).any(0)
 
 
-def has_volatility(table: np.ndarray, block: Block) -> bool:
-    """In these simulated series, does the size of one innovation foretell that of the next few?"""
+def innovations(table: np.ndarray, block: Block) -> np.ndarray:
+    """What a short autoregression leaves of each simulated series."""
     real = block.domain.to_real(table[np.isfinite(table).all((1, 2))])
-    shocks = burg(standardise(real)[2], _MOST_LAGS)[1]
-    scores = autocorrelations(standardise(np.abs(shocks))[2], [1, 2, 3]).sum(-1) * (block.rows / 3) ** 0.5
+    return burg(standardise(real)[2], _MOST_LAGS)[1]
+
+
+def are_clustered(shocks: np.ndarray) -> bool:
+    """In a fair share of the series, does the size of one innovation foretell that of the next few?"""
+    scores = (
+        autocorrelations(standardise(np.abs(shocks))[2], [1, 2, 3]).sum(-1) * (shocks.shape[-1] / 3) ** 0.5
+    )
     return bool((np.mean(scores > 2, axis=0) > 0.2).any())
+
+
+def are_white(shocks: np.ndarray) -> bool:
+    """Are the innovations uncorrelated at the lags that ``Volatility`` does not see, such as a season's?"""
+    flat = shocks[:256].reshape(-1, shocks.shape[-1])
+    lags = range(_MOST_LAGS + 1, min(53, flat.shape[1] // 2))
+    return not _are_large(np.stack([_z_score(flat[:, k:] * flat[:, :-k]) for k in lags], -1)[:, None]).any()

@@ -34,7 +34,7 @@ from ts_ppl.summaries.excess_zeros import ExcessZeros
 from ts_ppl.summaries.frequencies import atoms
 from ts_ppl.summaries.mixture import MixtureQuantiles
 from ts_ppl.summaries.quadratic_forms import QuadraticForms
-from ts_ppl.summaries.volatility import has_volatility
+from ts_ppl.summaries.volatility import are_clustered, are_white, innovations
 
 _FEW_VALUES = 32
 _FEW_COLUMNS = 8
@@ -108,12 +108,12 @@ def _for_structured(block: Block, context: Context) -> Choice:
         forms = QuadraticForms.of(block.covariance, block.design)
         return [(forms, block), *(_for_series(block, context) if block.rows > _LONG_VECTOR else [])]
     fits = block.width <= _FEW_COLUMNS and not block.domain.discrete and block.rows >= _LONG_SERIES
-    if not (fits and has_volatility(block.read(context.sample()), block)):
+    if not (fits and are_clustered(shocks := innovations(block.read(context.sample()), block))):
         return _for_series(block, context)
     fit = Volatility().fitted(block, context)
     # Where the fit leaves nothing unexplained, further statistics would only carry noise into the estimate,
     # and bias too if the real data have heavier tails than the model, as returns do.
-    alone = block.width == 1 and block.design is None and fit.limits is not None
+    alone = block.width == 1 and block.design is None and fit.limits is not None and are_white(shocks)
     return [(fit, block), *([] if alone else _for_series(block, context))]
 
 
