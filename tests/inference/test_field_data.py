@@ -197,3 +197,16 @@ def test_a_rare_second_mode_is_found_in_a_large_batch():
     result = ts.posterior(bent.bind(y[0], 0.0).batch(y=y, bend=bend), num_draws=512)
     np.testing.assert_array_equal(result.diagnostics["modes"], 1 + bend)
     np.testing.assert_allclose(result.mmse["m"], 80 / 40.25 * (1 - bend), atol=0.05)
+
+
+def test_a_unit_may_be_withdrawn_before_the_threshold():
+    @ts.simulator
+    def guaranteed(hours, failed):
+        flags(dist.Pareto(numpyro.sample("start", dist.Uniform(0.1, 10)), 2.0), hours, failed)
+
+    # The likelihood is proportional to start ** 6 below the first failure.
+    result = ts.weighted(guaranteed.bind([1.0, 5, 6, 9], np.array([False, True, True, False])))
+    start = np.linspace(0.1, 5, 5000)
+    assert result.mmse["start"] == pytest.approx(
+        np.average(start, weights=start**6 * np.minimum(start, 1) ** 2), 0.01
+    )

@@ -33,7 +33,7 @@ def weigh(
     """
     raw = normalised(log_weights.T).T
     weights, pareto_k = smoothed(raw)
-    for i in np.flatnonzero(np.isinf(log_weights.min(1)) & np.isfinite(raw[:, 0])):
+    for i in np.flatnonzero(np.isinf(log_weights.min(1)) & np.isfinite(raw[:, 0])).tolist():
         possible = np.isfinite(log_weights[i])  # the tail is a share of these draws alone
         weights[i] = 0.0
         (weights[i, possible],), (pareto_k[i],) = smoothed(raw[None, i, possible])

@@ -18,12 +18,30 @@ from ts_ppl.errors import ModelError
 from ts_ppl.model.execution import unwrap
 
 
+def _moves(base: dist.Distribution) -> bool:
+    return any(isinstance(end, jax.core.Tracer) for end in Range.of(base)[:2])
+
+
 def _density(base: dist.Distribution, value: Any, used: Any) -> Any:
     """The density where it is ``used``. Elsewhere it is taken inside the support, for finite gradients."""
-    fixed = Range.of(base)
-    if not any(isinstance(end, jax.core.Tracer) for end in (fixed.low, fixed.high)):
-        return base.log_prob(harmless(base, value))
-    return jnp.where(used & ~base.support(value), -jnp.inf, base.log_prob(harmless(base, value)))
+    terms = base.log_prob(harmless(base, value))
+    return jnp.where(used & ~base.support(value), -jnp.inf, terms) if _moves(base) else terms
+
+
+class _Anywhere(dist.constraints.Constraint):
+    def __call__(self, value: Any) -> Any:
+        return True
+
+    def feasible_like(self, prototype: Any) -> Any:
+        return jnp.zeros_like(prototype)
+
+    def tree_flatten(self) -> Any:
+        return (), ((), {})
+
+
+def _support(fn: Any) -> dist.constraints.Constraint:
+    """A censored value may lie beyond an end that moves: a unit can be withdrawn before any could fail."""
+    return _Anywhere() if _moves(fn.base_dist) else fn.base_dist.support
 
 
 def _one_sided(fn: Any, value: Any, side: int) -> Any:
@@ -32,11 +50,15 @@ def _one_sided(fn: Any, value: Any, side: int) -> Any:
 
 
 class _Left(dist.LeftCensoredDistribution):
+    support = property(_support)
+
     def log_prob(self, value: Any) -> Any:
         return _one_sided(self, value, 0)
 
 
 class _Right(dist.RightCensoredDistribution):
+    support = property(_support)
+
     def log_prob(self, value: Any) -> Any:
         base = self.base_dist
         if type(base) is not dist.Weibull:
@@ -49,6 +71,8 @@ class _Right(dist.RightCensoredDistribution):
 
 
 class _Interval(dist.IntervalCensoredDistribution):
+    support = property(_support)
+
     def log_prob(self, value: Any) -> Any:
         left, right, base = self.left_censored, self.right_censored, self.base_dist
         # The end that a one-sided row does not use may hold anything.

@@ -1,25 +1,20 @@
 """Sorts the data sets of a batch into as few programs as give exact answers."""
 
-import copy
+import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
-from weakref import WeakKeyDictionary
 
-import jax
 import numpy as np
 
 from ts_ppl.errors import DataError, ModelError
 from ts_ppl.limits import require_memory
 from ts_ppl.model.adapting import traceable, with_traced_number
-from ts_ppl.model.columns import SPLIT, Columns, columns_of
+from ts_ppl.model.columns import SPLIT, columns_of
 from ts_ppl.model.group import Group
 from ts_ppl.model.padding import PaddedProgram, buckets, padded, probes, rounded_up
-from ts_ppl.model.problem import Problem, observe
-
-_MOST_REMEMBERED = 64
-# What earlier batches of a problem have found out about its model.
-_known: WeakKeyDictionary[Problem, dict[Any, Any]] = WeakKeyDictionary()
+from ts_ppl.model.problem import Problem
+from ts_ppl.model.template import Template, form
 
 
 def _alike(rows: Iterable[int], key: Callable[[int], Any]) -> list[list[int]]:
@@ -29,11 +24,8 @@ def _alike(rows: Iterable[int], key: Callable[[int], Any]) -> list[list[int]]:
     return list(found.values())
 
 
-def _form(value: Any, traced: bool) -> Any:
-    """Equal for two values if one program can take both."""
-    if isinstance(value, np.ndarray | np.generic) and value.dtype != object:
-        return value.shape, value.dtype, None if traced else value.tobytes()
-    return (type(value), value) if isinstance(value, int | str | None) else object()
+def _forms(columns: list[Any], i: int) -> tuple[Any, ...]:
+    return tuple(form(own[i], False) for own in columns)
 
 
 def _length(value: Any) -> int:
@@ -56,15 +48,17 @@ class Sorter:
         require_memory(200 * count, f"Sorting {count:,} data sets", SPLIT)
         self.groups: list[Group] = []
         self.invalid: dict[int, str] = {}
-        self._memory = _known.setdefault(problem, {})
-        self._adopt(problem, arguments)
+        self._template = Template(problem)
+        self._template.improve(traceable, frozenset(arguments))
+        self._columns = columns_of(self._template.problem, arguments)
+        self._ragged = self._varying_lengths(arguments)
         lists = {path: own for path, own in self._columns.items() if isinstance(own, list)}
 
         def kind(path: str, value: Any) -> Any:
             # Axes of no or one entry broadcast differently, so they are never padded.
             if path in self._ragged and _length(value) > 1:
                 return (value.shape[1:], value.dtype) if isinstance(value, np.ndarray) else int
-            return _form(value, self._may_trace(path))
+            return form(value, self._template.may_trace(path))
 
         kinds = [[kind(path, value) for value in own] for path, own in lists.items()]
         for rows in (
@@ -73,73 +67,22 @@ class Sorter:
             self._exact(self._pad(np.asarray(rows)))
         self.groups = _with_common_targets([group for group in self.groups if len(group.rows)])
 
-    def _recalled(self, key: Any, find: Callable[[], Any]) -> Any:
-        if key not in self._memory:
-            if len(self._memory) >= _MOST_REMEMBERED:
-                del self._memory[next(iter(self._memory))]
-            self._memory[key] = find()
-        return self._memory[key]
-
-    def _adopt(self, problem: Problem, arguments: Mapping[str, Sequence[Any]]) -> None:
-        """Choose the form of the model that traces the most, and find the lengths that vary."""
-
-        def improve(change: Callable[[Problem, Any], Problem], subject: Any) -> None:
-            old, self._history = self._problem, (*self._history, subject)
-            # None stands for no change, since a problem that remembered itself could never be freed.
-            self._problem = (
-                self._recalled(self._history, lambda: None if (new := change(old, subject)) is old else new)
-                or old
-            )
-
-        self._problem, self._history = problem, ()  # type: Problem, tuple[Any, ...]
-        improve(traceable, frozenset(arguments))
-        self._columns: Columns = columns_of(self._problem, arguments)
-        self._unbound = self._problem.program.arguments.find(type(None))
-        lists = {path: own for path, own in self._columns.items() if isinstance(own, list)}
-        lengths = {path: np.fromiter(map(_length, own), int) for path, own in lists.items()}
-        self._ragged = {path: own for path, own in lengths.items() if self._may_trace(path) and np.ptp(own)}
-        arrays = list(self._ragged.values())
-        for path in self._problem.program.arguments.find(int, np.integer).keys() & lists.keys():
-            if any(_agree(lengths[path], own).mean() > 0.5 for own in arrays) and np.ptp(lengths[path]):
-                self._ragged[path] = lengths[path]
-            elif np.ptp(lengths[path]):
-                improve(with_traced_number, path)
-        if len(self._history) > 1:
-            self._columns = columns_of(self._problem, arguments)
-
-    def _may_trace(self, path: str) -> bool:
-        return path in self._problem.inputs or path in self._unbound
-
-    def _read(self, values: dict[str, Any]) -> Problem:
-        """The problem with these values. The model is read again only for shapes that are new to it."""
-        problem = self._problem
-        arguments = problem.program.arguments.with_values(values)
-        forms = {path: _form(value, path in problem.inputs) for path, value in values.items()}
-        if any(
-            type(form) is object or (path not in problem.inputs and isinstance(values[path], np.ndarray))
-            for path, form in forms.items()
-        ):
-            return Problem.read(problem.simulator, arguments, check=False)
-        if any(
-            path not in problem.inputs or form != _form(problem.inputs[path], True)
-            for path, form in forms.items()
-        ):
-            key = self._history, *forms.items()
-            problem = self._recalled(key, lambda: Problem.read(problem.simulator, arguments, check=False))
-        own = {
-            path: np.array(value)
-            for path, value in values.items()
-            if isinstance(value, np.ndarray | np.generic)
+    def _varying_lengths(self, arguments: Mapping[str, Sequence[Any]]) -> dict[str, np.ndarray]:
+        """The arrays and size arguments whose lengths differ. Other whole numbers that differ get traced."""
+        template, before = self._template, self._template.problem
+        lengths = {
+            p: np.fromiter(map(_length, c), int) for p, c in self._columns.items() if isinstance(c, list)
         }
-        if not own.keys() <= problem.inputs.keys():
-            return Problem.read(problem.simulator, arguments, check=False)
-        hash(problem.program)  # so that the copy inherits its identity, which takes a trace to work out
-        program, inputs = copy.copy(problem.program), problem.inputs | own
-        object.__setattr__(program, "arguments", program.arguments.with_values(own))
-        try:
-            return replace(problem, program=program, inputs=inputs, observations=observe(program, inputs))
-        except Exception:  # the model rejects these values, and a full reading says why
-            return Problem.read(problem.simulator, arguments, check=False)
+        lengths = {path: own for path, own in lengths.items() if np.ptp(own)}
+        arrays, sizes = {path: own for path, own in lengths.items() if template.may_trace(path)}, {}
+        for path in (path for path in before.program.arguments.find(int, np.integer) if path in lengths):
+            if any(_agree(lengths[path], own).mean() > 0.5 for own in arrays.values()):
+                sizes[path] = lengths[path]
+            else:
+                template.improve(with_traced_number, path)
+        if template.problem is not before:
+            self._columns = columns_of(template.problem, arguments)
+        return arrays | sizes
 
     def _values(self, i: int) -> dict[str, Any]:
         return {path: own[i] if isinstance(own, list) else own[i, ...] for path, own in self._columns.items()}
@@ -185,7 +128,9 @@ class Sorter:
         first, padding = self._values(rows[0]), full - sizes
         ends = {path: int(self._ragged[path][rows[0]] + padding[0, k]) for path, k in lengths.items()}
         arrays = [
-            path for path, value in first.items() if isinstance(value, np.ndarray) and self._may_trace(path)
+            path
+            for path, value in first.items()
+            if isinstance(value, np.ndarray) and self._template.may_trace(path)
         ]
         size = sum(len(rows) * ends[path] * first[path][0].nbytes for path in arrays if path in ends)
         require_memory(3 * size, f"Padding {len(rows):,} data sets", SPLIT)
@@ -197,7 +142,9 @@ class Sorter:
         }
         for i in dict.fromkeys([0, len(rows) // 2, len(rows) - 1]):  # the model may reject a bad member
             try:
-                problem = self._read(first | ends | {path: stack[i, ...] for path, stack in stacks.items()})
+                problem = self._template.read(
+                    first | ends | {path: stack[i, ...] for path, stack in stacks.items()}
+                )
                 break
             except (DataError, ModelError):
                 continue
@@ -206,8 +153,9 @@ class Sorter:
         if not stacks.keys() <= problem.inputs.keys():
             return False
         shortfalls = np.array([gaps for gaps in full - probes(sizes) if gaps.any()])
-        key = problem.program, *lengths.items(), shortfalls.tobytes()
-        program = self._recalled(key, lambda: PaddedProgram.of(problem.program, lengths, shortfalls))
+        fixed = (form(value, False) for path, value in first.items() if path not in stacks | ends)
+        key = problem.program, *fixed, *lengths.items(), shortfalls.tobytes()
+        program = self._template.recalled(key, lambda: PaddedProgram.of(problem.program, lengths, shortfalls))
         if program is None or any(
             k is not None for s in program.of_kind("data") for k in program.axes(s.name)[1:]
         ):
@@ -229,34 +177,19 @@ class Sorter:
             members = pending.pop()
             values = self._values(members[0])
             try:
-                problem = self._read(values)
+                problem = self._template.read(values)
             except (DataError, ModelError) as error:
-                count = len(members) if self._fails_for_any(values) else 1
+                count = len(members) if self._template.fails_for_any(values) else 1
                 self.invalid |= dict.fromkeys(members[:count], str(error))
                 pending += [members[count:]] if members[count:] else []
                 continue
             # An argument that cannot be traced is part of the program, so it has to be equal across a group.
             if fixed := [self._columns[path] for path in values if path not in problem.inputs]:
-                members, *others = _alike(
-                    members, lambda i, fixed=fixed: tuple(_form(own[i], False) for own in fixed)
-                )  # type: ignore[misc]
+                members, *others = _alike(members, functools.partial(_forms, fixed))
                 pending += others[::-1]
             own = np.array(members)
             stacks = {path: self._stack(path, own) for path in values if path in problem.inputs}
             self.groups.append(Group(problem, own, stacks).checked(self.invalid))
-
-    def _fails_for_any(self, values: dict[str, Any]) -> bool:
-        """Does the model fail on all arrays of these shapes, whatever they hold?"""
-        program = self._problem.program
-        arrays = {path: value for path, value in values.items() if isinstance(value, np.ndarray)}
-        if not arrays.keys() <= program.input_types.keys() or any(a.dtype == object for a in arrays.values()):
-            return False
-        try:
-            with jax.enable_x64(True):
-                jax.eval_shape(lambda own: program.trace(values | own, {}) and None, arrays)
-        except Exception:
-            return True
-        return False
 
 
 def _with_common_targets(groups: list[Group]) -> list[Group]:

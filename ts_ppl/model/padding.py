@@ -38,7 +38,8 @@ class PaddedProgram(Program):
     def of(cls, base: Program, lengths: Mapping[str, int], shortfalls: np.ndarray) -> "PaddedProgram | None":
         """None if padding could change the density. ``lengths`` numbers the length that each path follows."""
         types = base.input_types | {PADDING: jax.ShapeDtypeStruct(shortfalls.shape[1:], np.int64)}
-        own = {part.name: getattr(base, part.name) for part in fields(Program)} | {"input_types": types}
+        own: dict[str, Any] = {part.name: getattr(base, part.name) for part in fields(Program)}
+        own["input_types"] = types
         twins = tuple(
             _shortened(base, {path: gaps[k] for path, k in lengths.items()}) for gaps in shortfalls.tolist()
         )

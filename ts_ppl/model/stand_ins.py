@@ -12,6 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 from numpyro import handlers
 
 from ts_ppl.model.arguments import Arguments
@@ -151,7 +152,7 @@ class _Table:
         return _Column(stack(columns, axis=1), None, self._select)
 
     def __getattr__(self, key: str) -> Any:
-        if key.startswith("_") or key not in self._columns:
+        if key.startswith("_") or key not in self._columns or hasattr(pd.DataFrame, key):
             raise AttributeError(key)
         return self[key]
 
