@@ -116,7 +116,7 @@ class BlackBox(Distribution):
         """Are the entries along the first axis of a draw known to be i.i.d.?"""
         if not self.batch_shape:
             return self.iid
-        shapes = map(np.shape, self.params)
+        shapes: list[tuple[int, ...]] = [p.shape for p in self.params]
         return not any(self._dealt_axes(s) == len(self.batch_shape) and s[0] > 1 for s in shapes)
 
     def draw(self, words: Sequence[int], params: Sequence[np.ndarray]) -> np.ndarray:

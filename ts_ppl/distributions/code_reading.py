@@ -90,7 +90,7 @@ def _definition(code: CodeType) -> ast.FunctionDef | ast.Lambda | None:
     places = {(line, column) for line, _, column, end in code.co_positions() if end}
     for node in ast.walk(tree):
         if isinstance(node, ast.FunctionDef) and node.name == code.co_name:
-            if min(n.lineno for n in (node, *node.decorator_list)) == code.co_firstlineno:
+            if min([node.lineno, *(own.lineno for own in node.decorator_list)]) == code.co_firstlineno:
                 return node
         elif (
             isinstance(node, ast.Lambda)

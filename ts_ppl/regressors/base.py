@@ -54,6 +54,20 @@ class Guess(NamedTuple):
     def take(self, rows: slice | np.ndarray) -> "Guess":
         return Guess(*(part[rows] for part in self))
 
+    def moved(self, shift: np.ndarray, stretch: np.ndarray, link: Link) -> "Guess":
+        """The next guess, from a shift and a factor in units of this one's scale.
+
+        Where the error is larger than the distance to a bound, a shift's noise can cross the bound, which no
+        posterior mean does. So the centre comes no closer than a quarter of the scale, or than it was.
+        """
+        scale = self.scale * stretch
+        least, most = (
+            np.minimum(self.centre, link.low + scale / 4),
+            np.maximum(self.centre, link.high - scale / 4),
+        )
+        centre = np.clip(self.centre + self.scale * shift, least, most)
+        return Guess(centre, scale, centre, self.known)
+
 
 @dataclass(frozen=True, eq=False)
 class Examples:
@@ -110,7 +124,7 @@ class Task:
         """All the examples but the held-out ones, a block at a time; None if ``training`` is all of them."""
         rest = self.rest() if self.rest else iter(())
         following = next(rest, None)
-        return following and chain([following], rest, self.training.blocks())
+        return None if following is None else chain([following], rest, self.training.blocks())
 
 
 class Step(ABC):

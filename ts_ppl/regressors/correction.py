@@ -47,15 +47,9 @@ class Correction(Step):
 
     def apply(self, inputs: Inputs, guess: Guess) -> Guess:
         local = self.frame(inputs.core, guess)
-        centre = guess.centre + guess.scale * np.clip(
-            varying_features(local, self.degree) @ self.shift, -ERROR_LIMIT, ERROR_LIMIT
-        )
-        return Guess(
-            centre,
-            guess.scale * np.exp(np.clip(_scale_features(local) @ self.log_scale, -5, 3)),
-            centre,
-            guess.known,
-        )
+        shift = np.clip(varying_features(local, self.degree) @ self.shift, -ERROR_LIMIT, ERROR_LIMIT)
+        stretch = np.exp(np.clip(_scale_features(local) @ self.log_scale, -5, 3))
+        return guess.moved(shift, stretch, self.frame.chart.link)
 
 
 def _blank(task: Task, link: Link, guess: Guess) -> tuple[Frame, Local, int]:

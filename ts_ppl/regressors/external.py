@@ -25,15 +25,9 @@ class Fitted(Step):
 
     def apply(self, inputs: Inputs, guess: Guess) -> Guess:
         features = self.encoder(inputs, guess).astype(float)
-        centre = guess.centre + guess.scale * np.column_stack(
-            [model.predict(features) for model in self.models]
-        )
-        return Guess(
-            centre,
-            guess.scale * np.exp(np.clip(with_intercept(features) @ self.log_scale, -5, 3)),
-            centre,
-            guess.known,
-        )
+        shift = np.column_stack([model.predict(features) for model in self.models])
+        stretch = np.exp(np.clip(with_intercept(features) @ self.log_scale, -5, 3))
+        return guess.moved(shift, stretch, self.encoder.chart.link)
 
 
 @dataclass(frozen=True, eq=False)

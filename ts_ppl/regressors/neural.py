@@ -100,8 +100,7 @@ class Neural(Step):
         if self.point_only:
             return guess._replace(point=guess.centre + guess.scale * outputs)
         shift, log_scale = np.split(outputs, 2, axis=1)
-        centre = guess.centre + guess.scale * shift
-        return Guess(centre, guess.scale * np.exp(np.clip(log_scale, -20, 20)), centre, guess.known)
+        return guess.moved(shift, np.exp(np.clip(log_scale, -20, 20)), self.encoder.chart.link)
 
 
 def check_loss(loss: Loss, shapes: dict[str, tuple[int, ...]]) -> None:

@@ -79,7 +79,7 @@ class Runner:
         if not (self.executor or self.cache or work.slow):
             yield from work.make(start, stop)
             return
-        size, stream = self.size(work, stop - start), self.cache and work.stream(self.cache)
+        size, stream = self.size(work, stop - start), work.stream(self.cache) if self.cache else None
         steps = _plan(stream, start, stop, size, work.grain)
         if self.executor:
             window = int(

@@ -163,7 +163,10 @@ class Sampler:
         try:
             numbers, rows = padded(first, last, size)
             values = self._values(numbers, rows)
-            return {n: (resident if n in self.on_device else np.asarray)(values[n])[rows] for n in self.names}
+            return {
+                n: resident(values[n])[rows] if n in self.on_device else np.asarray(values[n])[rows]
+                for n in self.names
+            }
         except (jax.errors.JaxRuntimeError, ValueError) as wall:
             # A BlackBox inside a scan, or inside another distribution, is called from compiled code.
             for failure in reversed(callback_failures):

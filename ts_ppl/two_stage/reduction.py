@@ -31,8 +31,9 @@ class Reduction:
 
     def run(self, start: int, stop: int) -> Generator[Chunk, None, None]:
         source = self.source
-        if (kept := min(length(source.kept) if source.kept else 0, stop)) > start:
+        if source.kept and (kept := min(length(source.kept), stop)) > start:
             yield from self._reduced([cut(source.kept, slice(start, kept))], start)
+            start = kept
         work = Work(
             self,
             source.grain(self.ranks),
@@ -40,7 +41,7 @@ class Reduction:
             source.slow,
             source.stream,
         )
-        yield from source.runner.run(work, max(start, kept), stop)
+        yield from source.runner.run(work, start, stop)
 
     def __call__(self, start: int, stop: int) -> Iterator[Chunk]:
         return self.of_one_width(self._reduced(self.source.chunks(start, stop, self.ranks), start))
