@@ -245,7 +245,8 @@ def site_log_prob(message: Message, check_support: bool = False) -> Any:
         fn = fn.base_dist
     if unwrap(fn)[0].support is not None and fn.support.is_discrete and value.dtype == float:
         value = jnp.nan_to_num(value).astype(int)
-    terms = accurate(fn).log_prob(value)
+    fn = accurate(fn)
+    terms = fn.log_prob(value)
     # With validation off, NumPyro gives a finite density outside the support.
     if check_support and fn.support is not None:
         hidden = ~jnp.broadcast_to(unwrap(fn)[1], value.shape).any(tuple(range(terms.ndim, value.ndim)))
