@@ -210,7 +210,28 @@ def test_rows_selected_by_their_values(cut, programs):
         np.testing.assert_array_equal(found[row], y[y > cut(y)])
 
 
-def test_the_model_is_not_run_for_each_size_or_read_again():
+@pytest.mark.parametrize(
+    "special",
+    [
+        lambda m, y: observe(dist.Laplace(m), y),
+        lambda m, y: observe(dist.Normal(m, 2.0), y),
+        lambda m, y: observe(dist.Normal(m), 2 * y),
+        lambda m, y: observe(dist.Normal(-m), y),
+    ],
+)
+def test_a_branch_that_one_size_takes_is_found(special):
+    @ts.simulator
+    def model(y):
+        m = numpyro.sample("m", dist.Normal())
+        special(m, y) if len(y) == 15 else observe(dist.Normal(m), y)
+
+    data = [np.ones(size) for size in range(9, 29)]
+    assert len(model.bind(data[0]).batch(y=data[:6] + data[7:]).groups) == 1
+    (own,) = (group for group in model.bind(data[0]).batch(y=data).groups if 6 in group.rows)
+    assert own.rows.tolist() == [6]
+
+
+def test_the_model_is_not_read_again():
     runs = []
 
     @ts.simulator
@@ -218,9 +239,8 @@ def test_the_model_is_not_run_for_each_size_or_read_again():
         runs.append(len(y))
         observe(dist.Normal(numpyro.sample("m", dist.Normal())), y)
 
-    problem, data = counted.bind(np.ones(5)), [np.ones(size) for size in range(2, 300)]
+    problem, data = counted.bind(np.ones(5)), [np.ones(size) for size in range(2, 100)]
     assert len(problem.batch(y=data).groups) == 1
-    assert len(set(runs)) <= 10
     runs.clear()
     assert len(problem.batch(y=data).groups) == 1
     assert len(runs) <= 1

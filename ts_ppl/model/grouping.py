@@ -160,6 +160,8 @@ class Sorter:
             k is not None for s in program.of_kind("data") for k in program.axes(s.name)[1:]
         ):
             return False
+        if not program.holds_at(lengths, padding):
+            return False
         # Fitted values for each row cannot be stacked. They are left out unless they were asked for.
         targets = tuple(name for name in problem.targets if all(k is None for k in program.axes(name)))
         if targets != problem.targets and (problem.simulator.targets or not targets):

@@ -13,11 +13,12 @@ from ts_ppl.model.execution import Message
 from ts_ppl.model.program import Arrays, Density, Observation, Program
 from ts_ppl.model.row_plan import Plan
 from ts_ppl.model.row_rules import Axes, SizeMatters
+from ts_ppl.model.sites import conditionals
 
 PADDING = "<padding>"  # the input that counts the rows added to each ragged length
 _WORTH_A_PROGRAM = 2**18  # added rows: working through them takes as long as one more compilation
 _FREE = 2**12
-_PROBES = 6
+_PROBES, _TRACES_AT_ONCE = 6, 128
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,6 +51,27 @@ class PaddedProgram(Program):
             return None
         return program
 
+    def holds_at(self, lengths: Mapping[str, int], shortfalls: np.ndarray) -> bool:
+        """Does the model do the same at these sizes as at the twins'? Python may branch on any one size.
+
+        Each length is traced once at each of its values. Leaving out the densities makes that quick.
+        """
+        rows = np.unique(np.concatenate([np.unique(own, return_index=True)[1] for own in shortfalls.T]))
+        new = [gaps for gaps in map(tuple, shortfalls[rows].tolist()) if gaps not in self._checked]
+        for start in range(0, len(new), _TRACES_AT_ONCE):
+            some = [*self.shortfalls.tolist(), *new[start : start + _TRACES_AT_ONCE]]
+            others = [_shortened(self.base, {path: gaps[k] for path, k in lengths.items()}) for gaps in some]
+            try:
+                _compared(_laws_and_values, self.base, others, np.array(some), ())
+            except Exception:
+                return False
+        self._checked.update(new)
+        return True
+
+    @functools.cached_property
+    def _checked(self) -> set[tuple[int, ...]]:
+        return set(map(tuple, self.shortfalls.tolist()))
+
     @functools.cached_property
     def _identity(self) -> tuple[Any, ...]:
         return self.base, tuple(self._density_plan[0].marks)
@@ -75,11 +97,9 @@ class PaddedProgram(Program):
         if key not in self.plans:
             # The first plan has shown that the model does not branch on the sizes, so later ones need less.
             count = 1 if self.plans and self.shortfalls.shape[1] == 1 else len(self.twins)
-            found = [_traced(function, p, tree.unflatten(kinds)) for p in (self.base, *self.twins[:count])]
-            if any(other[1:] != found[0][1:] for other in found):
-                raise SizeMatters("other sites")
-            with jax.enable_x64(True):
-                self.plans[key] = Plan([own[0] for own in found], self.shortfalls[:count]), found[0][1]
+            self.plans[key] = _compared(
+                function, self.base, self.twins[:count], self.shortfalls[:count], tree.unflatten(kinds)
+            )
         return self.plans[key]
 
     def on_true_rows(self, function: Callable[..., Any], inputs: Arrays, *arguments: Any) -> Any:
@@ -93,6 +113,33 @@ class PaddedProgram(Program):
 
     def observations(self, inputs: Arrays) -> dict[str, Observation]:
         return self.on_true_rows(Program.observations, inputs)
+
+
+def _laws_and_values(program: Program, inputs: Arrays) -> list[Any]:
+    trace = program.trace(inputs, {})
+    values = [trace[site.name]["value"] for site in program.of_kind("data")]
+    laws = conditionals(trace)
+    # A law's structure holds its size. So only its families are kept, as the key of an empty entry.
+    return [*jax.tree.leaves((laws, values)), {_families(jax.tree.structure(laws)): None}]
+
+
+def _families(tree: Any) -> str:
+    return f"{(tree.node_data() or [None])[0]}({','.join(map(_families, tree.children()))})"
+
+
+def _compared(
+    function: Callable[..., Any],
+    base: Program,
+    twins: Sequence[Program],
+    shortfalls: np.ndarray,
+    arguments: Any,
+) -> tuple[Plan, Any]:
+    """The plan for ``function`` and the structure of its result. Raises ``SizeMatters`` if there is none."""
+    found = [_traced(function, program, arguments) for program in (base, *twins)]
+    if any(other[1:] != found[0][1:] for other in found):
+        raise SizeMatters("other sites")
+    with jax.enable_x64(True):
+        return Plan([own[0] for own in found], shortfalls), found[0][1]
 
 
 def _traced(function: Callable[..., Any], program: Program, arguments: Any) -> tuple[Any, Any, list[Any]]:
