@@ -1,6 +1,6 @@
 """Dask workers on a 20 ms simulator, the overhead of a chunk, and the memory of linear training.
 
-About two minutes on two idle cores.
+Under three minutes on two idle cores.
 """
 
 import resource
@@ -41,7 +41,7 @@ def cluster_of(workers):
 
 
 def workers(quick):
-    count, problem = 60 if quick else 1000, weibull.bind(np.ones(100), 0.02)
+    count, problem = 60 if quick else 600, weibull.bind(np.ones(100), 0.02)
     options = {"num_simulations": count, "regressor": ts.regressors.Linear()}
     rows = []
     for size in (1, 2):
