@@ -6,7 +6,6 @@ import tempfile
 import warnings
 from pathlib import Path
 
-import jax
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
@@ -34,7 +33,7 @@ def regression(x, y):
 
 
 def one_job(size, sets, coefficients, quick):
-    """By call: the seconds of the first and the second call, and the memory that either took."""
+    """By call: the seconds of its first and second use in this process, and the memory that either took."""
     warnings.simplefilter("ignore")
     rng, found = np.random.default_rng(0), {}
     if coefficients:
@@ -46,7 +45,6 @@ def one_job(size, sets, coefficients, quick):
         model, arguments = weibull, (y[0],)
 
     def time(name, call):
-        jax.clear_caches()
         (result, cold, first), (_, warm, second) = measured(call), measured(call)
         found[name] = cold, warm, max(first, second)
         return result
