@@ -154,7 +154,7 @@ def side_by_side(*parts: np.ndarray) -> np.ndarray:
     return joined.reshape(len(joined), -1)
 
 
-def log_spread(spread: np.ndarray, location: np.ndarray | float = 0.0) -> np.ndarray:
+def log_spread(spread: np.ndarray, location: Any = 0.0) -> np.ndarray:
     """The log of a spread, floored at rounding error so that constant data stay finite."""
     return namespace(spread).log(spread + abs(location) * 1e-16 + 1e-150)
 

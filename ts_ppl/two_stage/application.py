@@ -71,9 +71,8 @@ def apply(estimator: "Estimator", sets: DataSets) -> Results:
     if count > 1:
         require_memory(count * (48 * width + 50), f"{count:,} estimates", "Pass the data sets in parts.")
     known = np.zeros((count, int(estimator.first_stage.sizes is not None)))
-    results = Results(
-        Guess(*np.full((3, count, width), np.nan), known), np.zeros(count), {}, dict(sets.invalid)
-    )
+    centre, scale, point = np.full((3, count, width), np.nan)
+    results = Results(Guess(centre, scale, point, known), np.zeros(count), {}, dict(sets.invalid))
     with progress("Estimating", count, "data sets") as bar, np.errstate(all="ignore"), single_blas():
         # The first stage may trace the user's model, which only one thread at a time can do.
         chunks = _summaries(estimator, sets, results.invalid)
