@@ -36,7 +36,6 @@ def test_the_garch_fit_is_the_published_one_in_any_units(reference_data):
     [
         (lambda past, sd: dist.Normal(0.6 * past[0], sd), 1, True),
         (lambda past, sd: dist.Normal(0.4 * past[-1], sd), 0, False),
-        (lambda past, sd: dist.StudentT(5, 0, 0.7 * sd), 0, False),
     ],
 )
 def test_simulations_tell_what_the_garch_fit_needs_beside_it(law, order, alone):

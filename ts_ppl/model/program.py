@@ -215,7 +215,8 @@ class Program:
 
     def table(self, inputs: Arrays, values: Arrays, free: Collection[str] = ()) -> Table | None:
         """``reader_terms`` at every state of the sites to be summed out, if there are any."""
-        return self.summed and self.summed.tabulate(partial(self.reader_terms, inputs, values, free))
+        terms_at = partial(self.reader_terms, inputs, values, free)
+        return None if self.summed is None else self.summed.tabulate(terms_at)
 
     def unconstrain(self, inputs: Arrays, values: Arrays, names: Collection[str] | None = None) -> Any:
         """The inverse of ``split`` and of the map into the support, for a dict of latent values."""

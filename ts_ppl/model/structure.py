@@ -110,7 +110,8 @@ def covariances(parameters: Mapping[str, np.ndarray], rows: int) -> np.ndarray |
     roots = roots[np.isfinite(roots).all((1, 2))]
     roots = roots / np.linalg.norm(roots, axis=(1, 2), keepdims=True)
     # Far from those already taken, by chance: under a vague prior most draws are one of a few extremes.
-    kept, gaps, rng = [], np.ones(len(roots)), np.random.default_rng(0)
+    kept: list[np.ndarray] = []
+    gaps, rng = np.ones(len(roots)), np.random.default_rng(0)
     while gaps.any() and len(kept) < np.clip(2**21 // rows**2, 4, 20):
         root = roots[rng.choice(len(roots), p=gaps / gaps.sum())]
         kept.append(root @ root.T)

@@ -19,7 +19,7 @@ _INSTEAD = "or use ts.train, which treats it as a nuisance."
 def form_obstacle(problem: Problem) -> str | None:
     """Why the discrete latent sites cannot be summed out, as far as the sites' descriptions tell."""
     program, plan = problem.program, problem.program.summed
-    names = {site.name for site in program.latents if site.discrete}
+    names = frozenset(site.name for site in program.latents if site.discrete)
     for site in map(problem.sites.__getitem__, problem.targets):
         if read := names & ({site.name} if site.sampled else site.parents):
             return (
