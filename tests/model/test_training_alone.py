@@ -53,6 +53,18 @@ def test_training_needs_no_density(law, message):
             method(problem)
 
 
+def test_a_callback_keeps_double_precision_in_large_batches_and_inside_loops():
+    def model(y):
+        m = numpyro.sample("m", dist.Normal(1e9, 2))
+        copied = jax.lax.fori_loop(0, 2, lambda _, value: by_callback(value).loc, m)
+        numpyro.sample("y", dist.Normal(copied), obs=y)
+
+    y = 1e9 + np.tile(Y, 5)
+    draws = ts.simulate(problem := ts.simulator(model).bind(y), 5000)
+    assert np.std(draws.data["y"].mean(1) - draws.params["m"]) == pytest.approx(200**-0.5, rel=0.05)
+    assert ts.weighted(problem).mmse["m"] - 1e9 == pytest.approx(5 * Y.sum() / 200.25, abs=0.01)
+
+
 def test_a_support_that_moves_is_learned_and_a_constant_summary_is_ignored():
     def model(y):
         numpyro.sample("y", dist.Uniform(0, numpyro.sample("top", dist.LogUniform(1, 20))), obs=y)

@@ -17,6 +17,7 @@ from jax.extend.core import ClosedJaxpr
 from jax.interpreters.partial_eval import dce_jaxpr_consts
 
 from ts_ppl.devices import has_accelerator
+from ts_ppl.distributions.host import with_exact_callbacks
 from ts_ppl.inference.lanes import run_in_lanes
 from ts_ppl.model.batch import Group
 from ts_ppl.model.operations import largest_array, uses
@@ -93,7 +94,9 @@ def _compiled(
     settings = {"xla_backend_optimization_level": 0} if light else None
     stacked = {path: jax.ShapeDtypeStruct((tiles, *own[path].shape), own[path].dtype) for path in varying}
     kinds = fixed, stacked, jax.ShapeDtypeStruct((tiles, tile, width), float), np.int64(0)
-    lowered, compiler = jax.jit(at_once if together else in_turn).lower(*kinds), ThreadPoolExecutor(1)
+    whole: Any = at_once if together else in_turn
+    whole = with_exact_callbacks(whole) if uses(traced.jaxpr, "pure_callback") else whole
+    lowered, compiler = jax.jit(whole).lower(*kinds), ThreadPoolExecutor(1)
     function = compiler.submit(lowered.compile, settings)
     compiler.shutdown(wait=False)
     return Block(function, tiles, tile, varying)

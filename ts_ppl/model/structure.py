@@ -10,6 +10,7 @@ import numpyro.distributions as dist
 from numpyro.distributions import constraints
 
 from ts_ppl.distributions import Censored, Rounded
+from ts_ppl.distributions.host import with_exact_callbacks
 from ts_ppl.model.execution import unwrap
 from ts_ppl.model.problem import Problem
 from ts_ppl.model.program import Program
@@ -35,23 +36,25 @@ def _named_leaves(fn: Any, prefix: str = "") -> dict[str, Any]:
     return leaves
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _parameters(program: Program, inputs: Any, values: Any) -> Any:
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _parameters(program: Program, derived: tuple[str, ...], inputs: Any, values: Any) -> Any:
     def one(values: dict[str, Any]) -> dict[str, Any]:
         trace = program.trace(inputs, values)
         return {
             s.name: _named_leaves(unwrap(trace[s.name]["fn"])[0] if s.sampled else trace[s.name]["value"])
-            for s in program.of_kind("latent", "data")
+            for s in (*program.of_kind("latent", "data"), *(program.sites[name] for name in derived))
         }
 
-    return jax.vmap(one)(values)
+    return with_exact_callbacks(jax.vmap(one))(values)
 
 
-def parameters_at(problem: Problem, values: Mapping[str, np.ndarray]) -> Parameters:
-    """The parameters of each site's distribution, given draws of all the sample sites."""
+def parameters_at(
+    problem: Problem, values: Mapping[str, np.ndarray], derived: tuple[str, ...] = ()
+) -> Parameters:
+    """The parameters of each site's law, and the ``derived`` sites' values, at draws of the sample sites."""
     sampled = {name: values[name] for name, site in problem.sites.items() if site.sampled}
     with jax.enable_x64(True):
-        return jax.tree.map(np.asarray, _parameters(problem.program, problem.inputs, sampled))
+        return jax.tree.map(np.asarray, _parameters(problem.program, derived, problem.inputs, sampled))
 
 
 def _row_axes(leaf: np.ndarray, rows: int) -> list[int]:

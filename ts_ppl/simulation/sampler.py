@@ -12,6 +12,7 @@ import numpyro.distributions as dist
 
 from ts_ppl.devices import resident
 from ts_ppl.distributions.black_box import BlackBox, callback_failures
+from ts_ppl.distributions.host import with_exact_callbacks
 from ts_ppl.distributions.quantiles import quantile, quantile_cost
 from ts_ppl.model.execution import unwrap
 from ts_ppl.model.problem import Problem
@@ -77,7 +78,7 @@ def _draw(
         values |= {name: quantile(unwrap(trace[name]["fn"])[0], u).ravel() for name, u in uniforms.items()}
         return values, {name: unwrap(trace[name]["fn"])[0].params for name in boxes}
 
-    return jax.vmap(one)(keys, given, uniforms)
+    return with_exact_callbacks(jax.vmap(one))(keys, given, uniforms)
 
 
 _draw_optimised = jax.jit(_draw, static_argnums=(0, 1, 2))
@@ -93,7 +94,7 @@ def _draw_sites(program: Program, names: tuple[str, ...], inputs: Any, keys: Any
         trace = program.trace(inputs, {}, draw=drawn, key=key, laws=proposal)
         return {name: trace[name]["value"] for name in names}
 
-    return jax.vmap(one)(keys)
+    return with_exact_callbacks(jax.vmap(one))(keys)
 
 
 @dataclass(frozen=True, eq=False)
