@@ -37,15 +37,18 @@ def against_fixed(model, sizes, count):
     for size in sizes:
         pairs = ts.simulate(bind(size), count, seed=1)
         own, fixed = (e.estimate_many(pairs.data["y"]) for e in (ranged, ts.train(bind(size))))
-        ratios, covered = [], []
+        ratios, scaled, covered = [], [], []
         for name, truth in pairs.params.items():
-            ratios.append(np.mean((own.point[name] - truth) ** 2) / np.mean((fixed.point[name] - truth) ** 2))
+            squares = np.array([(result.point[name] - truth) ** 2 for result in (own, fixed)])
+            ratios.append(np.divide(*squares.mean(1)))
+            scaled.append(np.divide(*(squares / fixed.sd[name] ** 2).mean(1)))
             low, high = own.interval(0.9)[name]
             covered.append(np.mean((low <= truth) & (truth <= high)))
         rows.append(
             {
                 "N": size,
                 "MSE ratio, worst parameter": max(ratios),
+                "the same, in standard errors": max(scaled),
                 "90% coverage": f"{min(covered):.3f} to {max(covered):.3f}",
                 "atypical": np.mean(own.status == "atypical"),
             }
@@ -95,6 +98,6 @@ if __name__ == "__main__":
     warnings.simplefilter("ignore", ts.ReliabilityWarning)
     for model in (weibull, gev, counts):
         if model.__name__ in chosen.sections:
-            against_fixed(model, [20, 700] if chosen.quick else [20, 33, 100, 700, 5000], 5000)
+            against_fixed(model, [20, 700] if chosen.quick else [20, 33, 100, 700, 5000], 10_000)
     if "wind" in chosen.sections and has_data("the wind speeds"):
         wind()

@@ -40,25 +40,33 @@ def resized(problem: Problem, size: int) -> Problem | None:
 
 
 def site_that_reads_size(
-    problem: Problem, draw: Callable[[], Mapping[str, np.ndarray]], by_row: Collection[str]
+    problem: Problem,
+    sizes: Collection[int],
+    draw: Callable[[], Mapping[str, np.ndarray]],
+    by_row: Collection[str],
+    targets: Collection[str],
 ) -> str | None:
-    """A site whose law changes with the number of rows, as by ``sigma / len(y)``.
+    """A site whose law, or a derived target whose value, is another at one of ``sizes`` rows.
 
     ``draw`` gives a few prior draws of every site, and ``by_row`` names those with one entry per row.
     """
-    rows = sample_size(problem)
-    other = resized(problem, 2 * rows)
-    if other is None or other.fingerprint == problem.fingerprint:
-        return None
-    draws = draw()
-    doubled = {name: np.concatenate([v, v], axis=1) if name in by_row else v for name, v in draws.items()}
-    if any(doubled[site.name].shape[1:] != site.shape for site in other.sites.values() if site.sampled):
-        return next(name for name, site in other.sites.items() if site.shape != problem.sites[name].shape)
-    before, after = parameters_at(problem, draws), parameters_at(other, doubled)
-    for site, law in before.items():
-        for name, leaf in law.items():
-            if not np.allclose(
-                after[site][name][*map(slice, leaf.shape)], leaf, rtol=1e-9, atol=0, equal_nan=True
-            ):
-                return site
+    rows, derived = sample_size(problem), tuple(name for name in targets if not problem.sites[name].sampled)
+    labels = [*problem.program.law_labels, *((name, "law") for name in derived)]
+    for size in sizes:
+        other = resized(problem, size)
+        if other is None or other.laws.digest(*labels) == problem.laws.digest(*labels):
+            continue
+        draws = draw()
+        own = {name: v[:, np.arange(size) % rows] if name in by_row else v for name, v in draws.items()}
+        for site in other.sites.values():
+            if site.sampled and (site.name not in own or own[site.name].shape[1:] != site.shape):
+                return site.name
+        before, after = parameters_at(problem, draws, derived), parameters_at(other, own, derived)
+        for name, law in before.items():
+            if law.keys() != after[name].keys() or other.sites[name].family is not problem.sites[name].family:
+                return name
+            for leaf, moved in ((law[key], after[name][key]) for key in law):
+                common = tuple(map(slice, np.minimum(leaf.shape, moved.shape)))
+                if not np.allclose(moved[common], leaf[common], rtol=1e-9, atol=0, equal_nan=True):
+                    return name
     return None

@@ -28,7 +28,12 @@ def read_batch(reader: Reader, batch: Batch) -> DataSets:
         members = _members_of_right_size(reader, group, invalid)
         if not members:
             continue
-        reader.require_design(group.problem if group.padded is None else batch.member(group.rows[members[0]]))
+        if group.padded is None:
+            reader.require_design(group.problem)
+        else:  # the least and the greatest size, as the law may read it
+            sizes = sum(own[members] for site in reader.shapes if (own := group.site_sizes(site)) is not None)
+            for i in {int(np.argmin(sizes)), int(np.argmax(sizes))}:
+                reader.require_design(batch.member(group.rows[members[i]]))
         for path in design_arguments(group.problem) & group.varying.keys() if reader.design else ():
             stack = group.varying[path][members]
             if not np.array_equal(stack[1:], stack[:-1], equal_nan=True):

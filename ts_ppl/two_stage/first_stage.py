@@ -20,6 +20,12 @@ Sizes = tuple[int, int]
 _CACHE_VALUES = 2**17
 
 
+def nominal_size(sizes: Sizes) -> int:
+    """The size that summaries are set up for. It lies past the range, since at this size alone quantiles need
+    no interpolation, which would make such data sets look atypical."""
+    return 2 * sizes[1]
+
+
 def attach(summary: Any, context: Context) -> list[Part]:
     """The parts for a ``summary=`` argument: a Summary, a function, or a list of these."""
     if isinstance(summary, list | tuple) and summary:
@@ -55,7 +61,9 @@ class FirstStage:
             return self
         return FirstStage(
             tuple(
-                replace(part, block=replace(part.block, rows=part.block.rows // self.sizes[1] * size))
+                replace(
+                    part, block=replace(part.block, rows=part.block.rows // nominal_size(self.sizes) * size)
+                )
                 if isinstance(part, Applied)
                 else part
                 for part in self.parts

@@ -20,12 +20,13 @@ from ts_ppl.summaries import Identity, LeastSquares
 from ts_ppl.summaries.base import Applied
 from ts_ppl.summaries.block import SIZE
 from ts_ppl.summaries.score import ScorePart
-from ts_ppl.two_stage.first_stage import FirstStage, Ranks, Sizes, quantiles_of
+from ts_ppl.two_stage.first_stage import FirstStage, Ranks, Sizes, nominal_size, quantiles_of
 from ts_ppl.two_stage.recorded import RecordedSource
 from ts_ppl.two_stage.sources import ModelSource, Source
 
 _DISTINCT, _RUN = 64, 64
 _CHUNK_VALUES = 2**21
+_LARGEST_PROBE = 2**20
 _INSTEAD = "Leave sizes= out, or use ts.posterior on a batch."
 
 
@@ -37,13 +38,13 @@ def checked_sizes(sizes: Any) -> Sizes:
 
 
 def sizes_of(numbers: np.ndarray, sizes: Sizes) -> np.ndarray:
-    """The sample size of each numbered draw: log-uniform, with some extra weight on both ends.
+    """The sample size of each numbered draw: log-uniform, with extra weight on the ends, most on the low one.
 
     Runs of draws share a size, so that they can be summarised together. The first runs are short, so that
     even a few draws cover the range.
     """
     runs = np.where(numbers < 4096, numbers // 8, 448 + numbers // _RUN)
-    share = np.clip(runs * (5**0.5 - 1) / 2 % 1 * 1.06 - 0.03, 0, 1)
+    share = np.clip(runs * (5**0.5 - 1) / 2 % 1 * 1.13 - 0.1, 0, 1)
     low, high = sizes
     return np.round(low * (high / low) ** (np.round(share * _DISTINCT) / _DISTINCT)).astype(int)
 
@@ -62,7 +63,7 @@ def _runs(start: int, stop: int, sizes: Sizes) -> Iterator[tuple[int, int, int]]
 class _NeighbourSampler(Sampler):
     """In place of a sample, the order statistics on either side of each level, at each draw's own size.
 
-    The levels are those of ``ranks`` in a sample of the largest size.
+    The levels are those of ``ranks`` in a sample of the nominal size.
     """
 
     sizes: Sizes = (2, 2)
@@ -70,7 +71,7 @@ class _NeighbourSampler(Sampler):
     def positions(self, ranks: np.ndarray, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each draw's size, and the fractional ranks of the levels in it."""
         each = sizes_of(numbers, self.sizes)[:, None]
-        return each, ranks * (each - 1) / (self.sizes[1] - 1)
+        return each, ranks * (each - 1) / (nominal_size(self.sizes) - 1)
 
     def _uniforms(self, stream: int, size: int, ranks: np.ndarray, numbers: np.ndarray) -> np.ndarray:
         block, parts = 256, []
@@ -95,8 +96,8 @@ class SizedSource(Source):
         self.available, self.shapes = source.available, source.shapes
         self.slow, self.runner = source.slow, source.runner
         self.data_shapes, self.data_domains = source.data_shapes, source.data_domains
-        self._rows, self._local = _common_rows(source), _local_sites(source)
-        self.blocks = [replace(b, rows=b.rows // self._rows * sizes[1]) for b in source.blocks]
+        self._rows, self._local = _common_rows(source), _local_sites(source, sizes)
+        self.blocks = [replace(b, rows=b.rows // self._rows * nominal_size(sizes)) for b in source.blocks]
         if source.available and self._rows < sizes[1]:
             raise DataError(
                 f"The recorded data sets have {self._rows} rows, too few for sizes up to {sizes[1]}. "
@@ -133,7 +134,7 @@ class SizedSource(Source):
                 )
         ranks = self._source.shortcuts(first_stage)
         on_ranks = all(
-            own[1] == self.sizes[1] and own[2].are_order_statistics(own[1])
+            own[1] == nominal_size(self.sizes) and own[2].are_order_statistics(own[1])
             for part in first_stage.parts
             if (own := quantiles_of(part))
         )
@@ -152,7 +153,7 @@ class SizedSource(Source):
             yield draw(first, last, size) | {SIZE: np.full(last - first, size)}
 
     def _quantiles(self, start: int, stop: int, ranks: Ranks) -> Iterator[Chunk]:
-        """Interpolated quantiles, which stand in for the order statistics of a sample of the largest size."""
+        """Interpolated quantiles, which stand in for the order statistics of a sample of the nominal size."""
         assert isinstance(self._source, ModelSource)
         sampler = _NeighbourSampler(**vars(self._source.sampler(ranks)), sizes=self.sizes)
         for chunk in sampler.chunks(start, stop, sampler.chunk_size(2**30)):
@@ -212,7 +213,7 @@ def _common_rows(source: Source) -> int:
     return lengths.pop()
 
 
-def _local_sites(source: Source) -> set[str]:
+def _local_sites(source: Source, sizes: Sizes) -> set[str]:
     """The sites with one entry per row. Nothing else may depend on the number of rows."""
     problem = source.problem
     if problem is None:
@@ -227,6 +228,15 @@ def _local_sites(source: Source) -> set[str]:
             )
     by_row = {*local, *problem.data_sites}
     model = source if isinstance(source, ModelSource) else ModelSource(problem, source.seed)
-    if site := site_that_reads_size(problem, lambda: model.first(4), by_row):
-        raise ModelError(f"Site {site!r} depends on the number of rows, so sizes= cannot vary it. {_INSTEAD}")
+    probes = {*(min(size, _LARGEST_PROBE) for size in sizes), 2 * min(sizes[0], _LARGEST_PROBE) + 1}
+    if site := site_that_reads_size(problem, sorted(probes), lambda: model.first(4), by_row, source.shapes):
+        remedy = (
+            _INSTEAD
+            if problem.sites[site].sampled
+            else "Leave it out of targets=, and compute it afterwards."
+        )
+        raise ModelError(
+            f"Site {site!r} depends on the number of rows, so sizes= cannot vary it. {remedy} "
+            "If a whole-number argument equals that number by chance, bind to another number of rows."
+        )
     return local

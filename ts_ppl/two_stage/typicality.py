@@ -15,6 +15,9 @@ class Typicality:
 
     They are the summaries' joint and largest departures from what the estimate predicts, how far a summary
     lies outside the simulated range, and how far the first linear estimate lies outside the prior's.
+
+    Attributes:
+        by_size: Rows of a log sample size and the relative levels of the first two statistics there.
     """
 
     frame: Frame
@@ -24,6 +27,7 @@ class Typicality:
     summary_names: list[str]
     target_names: list[str]
     false_alarm: float
+    by_size: np.ndarray
 
     @classmethod
     def fit(
@@ -40,7 +44,11 @@ class Typicality:
         training, held = task.training, task.held_out
         frame = Frame.fit(training.inputs.core, guess, rule.link)
         ranges = [np.stack([a.min(0), a.max(0)]) for a in (core, training.targets)]
-        draft = cls(frame, ranges[0], ranges[1], np.zeros(4), names, entry_names(task.shapes), false_alarm)
+        target_names, flat = entry_names(task.shapes), np.zeros((0, 3))
+        draft = cls(frame, ranges[0], ranges[1], np.zeros(4), names, target_names, false_alarm, flat)
+        if guess.known.size:
+            departures = draft._statistics(training.inputs, guess, guess)[:2]
+            draft = replace(draft, by_size=_levels_by_size(guess.known[:, 0], departures))
         statistics = draft._statistics(held.inputs, rule.steps[0].apply(held.inputs, None), held_guess)
         largest = np.sort([values.max(1, initial=0) for values in statistics], axis=1)
         # The k-th largest of n is passed with probability k / (n + 1); too few examples call for a margin.
@@ -52,9 +60,16 @@ class Typicality:
         local = self.frame(inputs.core, guess)
         # A summary that never moved in training must not move now.
         unit = np.ptp(self.summary_range, axis=0) / 6 + 1e-9 * (1 + np.abs(self.summary_range[0]))
+        joint = np.square(local.whitened).sum(1, keepdims=True) / max(local.whitened.shape[1], 1)
+        departures = [joint, np.abs(local.departures)]
+        if len(self.by_size):
+            sizes, *levels = self.by_size.T
+            departures = [
+                own / np.interp(guess.known, sizes, level)
+                for own, level in zip(departures, levels, strict=True)
+            ]
         return [
-            np.square(local.whitened).sum(1, keepdims=True) / max(local.whitened.shape[1], 1),
-            np.abs(local.departures),
+            *departures,
             _outside(inputs.core, self.summary_range) / unit,
             _outside(first.centre, self.target_range) / first.scale,
         ]
@@ -82,6 +97,26 @@ class Typicality:
                 )
             reasons[int(i)] = f"The data are unlike the simulations: {'; '.join(parts)}."
         return excess.max(0), reasons
+
+
+def _levels_by_size(sizes: np.ndarray, statistics: list[np.ndarray]) -> np.ndarray:
+    """An upper quantile of each statistic in bands of the sizes, over that in all of them.
+
+    Without this, the false alarms would gather at the ends of the range, which therefore get narrow bands.
+    """
+    largest = np.column_stack([values.max(1, initial=0) for values in statistics]) + 1e-6
+    level = 1 - np.clip(400 / len(sizes), 0.02, 0.25)
+    bands = np.split(
+        np.argsort(sizes), (len(sizes) * np.array([0.04, 0.12, 0.3, 0.5, 0.7, 0.88, 0.96])).astype(int)
+    )
+    overall = np.quantile(largest, level, axis=0)
+    return np.array(
+        [
+            [sizes[rows].mean(), *np.quantile(largest[rows], level, axis=0) / overall]
+            for rows in bands
+            if len(rows)
+        ]
+    )
 
 
 def _outside(values: np.ndarray, ends: np.ndarray) -> np.ndarray:
