@@ -39,7 +39,10 @@ class _Call:
         # Copies, as a simulator may work in place.
         own = (np.array(a, float if a.dtype.kind == "f" else None)[()] for a in arrays)
         leaves = [next(own) if setting is None else setting for setting in self.settings]
-        return self.fn(rng, *jax.tree.unflatten(self.structure, leaves))
+        try:
+            return self.fn(rng, *jax.tree.unflatten(self.structure, leaves))
+        except StopIteration as stop:  # the generators that it would pass through cannot carry it
+            raise RuntimeError(f"The BlackBox function raised {stop!r}") from stop
 
 
 class BlackBox(Distribution):
@@ -78,9 +81,11 @@ class BlackBox(Distribution):
         self.params = tuple(np.asarray(p) if isinstance(p, float) else p for p in leaves if _is_numeric(p))
         self.call = _Call(fn, structure, tuple(None if _is_numeric(leaf) else leaf for leaf in leaves))
         self.entries, self.iid = support, bool(iid)
-        described = fn, jax.tree.unflatten(structure, self.call.settings)
+        arguments = None, *jax.tree.unflatten(structure, self.call.settings)
+        # If an array could tell the function its number of rows, an equal number may be a mere constant.
+        counted = iid and sizes and not any(sizes[0] in p.shape for p in self.params)
         try:
-            self.identity = identity or code_digest(described, int(sizes[0]) if iid and sizes else None)
+            self.identity = identity or code_digest(fn, arguments, int(sizes[0]) if counted else None)
         except jax.errors.TracerArrayConversionError:
             raise ModelError(
                 "The function of a BlackBox encloses a value that the model computes. "
@@ -138,6 +143,8 @@ class BlackBox(Distribution):
             raise ModelError(
                 f"{name} must return a regular array of real numbers with shape {shape}, not {result!r:.80}."
             )
+        if not array.ndim and np.isnan(array):
+            array = np.full(shape, np.nan)
         if array.shape != shape and not array.size == 1 == np.prod(shape):
             raise ModelError(
                 f"{name} returned shape {array.shape}, but shape={shape} was declared. Change one of them."

@@ -12,6 +12,7 @@ from ts_ppl.model.data_arguments import Obstacle, reads_observations
 from ts_ppl.model.dependence import Dependence
 from ts_ppl.model.problem import Problem
 from ts_ppl.model.program import Arrays, Program, site_log_prob
+from ts_ppl.model.signature import box_difference, box_identities
 from ts_ppl.model.sites import Site
 from ts_ppl.model.summability import form_obstacle, value_obstacle
 
@@ -87,7 +88,10 @@ def simulation_obstacles(problem: Problem) -> Iterator[Obstacle]:
                 f"Site {site.name!r}: {site.family.__name__}.sample does not draw random values. "
                 f"Implement it with the key that it is given, {_INSTEAD}",
             )
-    if program.laws(problem.inputs).digest(*program.law_labels) != problem.fingerprint:
+    laws = program.laws(problem.inputs)
+    if changed := box_difference(box_identities(problem.laws), box_identities(laws)):
+        yield Obstacle("data", f"Since the model was bound, {changed}. Otherwise bind the model again.")
+    elif laws.digest(*program.law_labels) != problem.fingerprint:
         yield Obstacle(
             "data",
             f"The law of site {problem.data_sites[0]!r} changes from one run of the model to the next, as "

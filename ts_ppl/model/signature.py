@@ -7,9 +7,9 @@ Saved estimators hold signatures, so the probes and the sketch belong to the fil
 """
 
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -19,6 +19,7 @@ from numpyro.distributions.constraints import Constraint
 from numpyro.distributions.transforms import Transform
 from scipy.special import expit
 
+from ts_ppl.model.dependence import Dependence
 from ts_ppl.model.execution import unwrap
 from ts_ppl.model.problem import Problem
 
@@ -26,6 +27,8 @@ from ts_ppl.model.problem import Problem
 _PROBES = ((0.05, False), (0.7, False), (2.0, False), (0.5, True), (1.5, True), (1.5, True), (3.0, True))
 _BOOKKEEPING = {"batch_shape", "event_shape", "validate_args", "inv"}
 _NUDGE, _HUGE = 1e-13, 1e140
+# A black box's constant may equal its number of rows, so it is also digested with the model at this size.
+_COMMON_ROWS, _RESIZED = 97, " at common size"
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,6 +57,13 @@ class Signature:
             shape = problem.sites[name].shape
             labels[name] = {"shape": str(shape[1:] if name in rows else shape)}
             labels[name] |= {path: part for path, part in law_parts(plain[name]) if isinstance(part, str)}
+        boxes = box_identities(problem.laws)
+        # Resizing runs the model again, so the values that its functions read must be as they were.
+        if rows and boxes and boxes == box_identities(problem.program.laws(problem.inputs)):
+            from ts_ppl.model.resizing import resized  # which needs this module
+
+            for name, own in box_identities((resized(problem, _COMMON_ROWS) or problem).laws).items():
+                labels.get(name, {}).update({path + _RESIZED: label for path, label in own.items()})
         found: dict[str, dict[str, list[np.ndarray]]] = {name: {} for name in names}
         for probe, (_, placed) in enumerate(_PROBES):
             values = _values(problem, probe, rows, plain if placed else {})
@@ -74,6 +84,8 @@ class Signature:
         # Equal classes have equal parts, unless a release of NumPyro has added or dropped a private one.
         for site, labels in self.labels.items():
             for path, label in labels.items():
+                if _identities({path.removesuffix(_RESIZED): label}):
+                    continue
                 if (found := other.labels[site].get(path, label)) != label:
                     return f"the {path} of site {site!r} is {found}, not {label}"
             for path, (sums, tolerance) in self.sketches[site].items():
@@ -81,7 +93,31 @@ class Signature:
                     found_sums, found_tolerance = other.sketches[site][path]
                     if (np.abs(found_sums - sums) > np.minimum(tolerance, found_tolerance)).any():
                         return f"the {path} of site {site!r} has other values"
-        return None
+        return box_difference(self.labels, other.labels)
+
+
+def _identities(labels: Mapping[str, Any]) -> dict[str, str]:
+    return {path: label for path, label in labels.items() if path.split(".")[-2:] == ["identity", "kind"]}
+
+
+def box_identities(laws: Dependence) -> dict[str, dict[str, str]]:
+    """By site, then by path, the identity of each ``BlackBox``."""
+    trees = cast(dict[tuple[str, str], Any], laws._trees)
+    found = {name: _identities(dict(law_parts(law))) for (name, part), law in trees.items() if part == "law"}
+    return {name: own for name, own in found.items() if own}
+
+
+def box_difference(before: Mapping[str, dict[str, str]], after: Mapping[str, dict[str, str]]) -> str | None:
+    """A clause that names the first ``BlackBox`` with another identity, and the remedy; None if none has."""
+    for site, labels in before.items():
+        for path, label in _identities(labels).items():
+            paths, other = (path, path + _RESIZED), after.get(site, {})
+            if path in other and not {other[p] for p in paths if p in other} & {*map(labels.get, paths)}:
+                return (
+                    f"the BlackBox function of site {site!r}, or a value that it reads, has changed "
+                    f"(if it draws as before, pass identity={label!r} to BlackBox)"
+                )
+    return None
 
 
 def _evaluator(problem: Problem, names: Sequence[str]) -> Callable[[dict[str, np.ndarray]], dict[str, Any]]:
