@@ -183,7 +183,7 @@ class _Describer:
             return kind.__name__
         slots = [name for base in kind.__mro__ for name in getattr(base, "__slots__", ())]
         state = {name: getattr(value, name, None) for name in (*getattr(value, "__dict__", ()), *slots)}
-        hidden = []
+        hidden: list[Any] = []
         if is_library(kind.__module__):
             # What a library would pickle includes the state that it holds in compiled code.
             with contextlib.suppress(Exception):
