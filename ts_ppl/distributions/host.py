@@ -44,7 +44,7 @@ def _by_bytes(function: Callable[..., Any], results: Sequence[Any], *arrays: jax
 
 
 def on_host(function: Callable[..., np.ndarray], shape: tuple[int, ...], dtype: Any, *arguments: Any) -> Any:
-    """``function`` of NumPy arrays. Under ``vmap`` it is called once, with the mapped axes in front of each."""
+    """``function`` of NumPy arrays. Under ``vmap`` it runs once, with the mapped axes in front of each."""
     kind = jax.ShapeDtypeStruct(shape, jnp.result_type(dtype))
     return _by_bytes(lambda *values: [function(*values)], [kind], *map(jnp.asarray, arguments))[0]
 
