@@ -1,5 +1,6 @@
 """The same model on another number of i.i.d. rows."""
 
+import contextlib
 import warnings
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
@@ -17,7 +18,7 @@ def sample_size(problem: Problem) -> int:
     return problem.sites[problem.data_sites[0]].shape[0]
 
 
-def resized(problem: Problem, size: int) -> Problem | None:
+def resized(problem: Problem, size: int, *, counts: bool = True) -> Problem | None:
     """``problem`` with its data cut or repeated to ``size`` rows; None if no argument sets their number."""
     rows = sample_size(problem)
     if size == rows:
@@ -25,7 +26,7 @@ def resized(problem: Problem, size: int) -> Problem | None:
     design, order = design_arguments(problem), np.arange(size) % rows
 
     def visit(path: str, value: Any) -> Any:
-        if isinstance(value, int | np.integer) and value == rows:
+        if counts and isinstance(value, int | np.integer) and value == rows:
             return size
         if isinstance(value, np.ndarray | pd.Series | pd.DataFrame) and value.shape[:1] == (rows,):
             return value if path in design else value.take(order, axis=0)
@@ -37,6 +38,14 @@ def resized(problem: Problem, size: int) -> Problem | None:
     except (DataError, ModelError):
         return None
     return other if all(other.sites[n].shape[:1] == (size,) for n in other.data_sites) else None
+
+
+def resized_alone(problem: Problem, size: int) -> Problem | None:
+    """As ``resized``, but a whole number that equals the sample size stays, unless the shapes need it."""
+    with contextlib.suppress(TypeError, ValueError):
+        if other := resized(problem, size, counts=False):
+            return other
+    return resized(problem, size)
 
 
 def site_that_reads_size(

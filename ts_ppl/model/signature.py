@@ -60,9 +60,9 @@ class Signature:
         boxes = box_identities(problem.laws)
         # Resizing runs the model again, so the values that its functions read must be as they were.
         if rows and boxes and boxes == box_identities(problem.program.laws(problem.inputs)):
-            from ts_ppl.model.resizing import resized  # which needs this module
+            from ts_ppl.model.resizing import resized_alone  # which needs this module
 
-            for name, own in box_identities((resized(problem, _COMMON_ROWS) or problem).laws).items():
+            for name, own in box_identities((resized_alone(problem, _COMMON_ROWS) or problem).laws).items():
                 labels.get(name, {}).update({path + _RESIZED: label for path, label in own.items()})
         found: dict[str, dict[str, list[np.ndarray]]] = {name: {} for name in names}
         for probe, (_, placed) in enumerate(_PROBES):

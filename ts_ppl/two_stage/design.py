@@ -7,9 +7,9 @@ from functools import cached_property
 from typing import Any
 
 from ts_ppl.model.problem import Problem
-from ts_ppl.model.resizing import resized, sample_size
+from ts_ppl.model.resizing import resized_alone, sample_size
 from ts_ppl.model.roles import local_sites
-from ts_ppl.model.signature import Signature
+from ts_ppl.model.signature import Signature, box_difference, box_identities
 
 
 def _derived(problem: Problem, targets: Sequence[str]) -> list[str]:
@@ -85,8 +85,9 @@ class Design:
             return None
         found: str | None = "the model, its priors or its covariates differ"
         if isinstance(source, Problem) and not self.any_size:
-            return found
-        if isinstance(source, Problem) and (alike := resized(problem, sample_size(source))):
+            return box_difference(box_identities(source.laws), box_identities(problem.laws)) or found
+        if isinstance(source, Problem) and (alike := resized_alone(problem, sample_size(source))):
+            found = box_difference(box_identities(source.laws), box_identities(alike.laws)) or found
             found = None if design_digest(alike, self.targets) in self._accepted else found
         else:
             found = self.signature.difference(self._signature(problem))
