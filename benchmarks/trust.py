@@ -90,6 +90,8 @@ def refinement(quick):
             "standard error": (squares.std(0) / len(data) ** 0.5).round(2),
             "coverage": ((low <= point) & (point <= high)).mean(0).round(2),
         })  # fmt: skip
+    ideal = (np.abs(efficient) < 1.645 * bound**0.5).mean(0).round(2)
+    rows.append({"estimate": "efficient, with the bound's width", "coverage": ideal})
     print_table(
         f"g-and-k, {len(data)} data sets; refine takes {seconds[0]:.1f} s cold, "
         f"{np.median(seconds):.2f} s warm",
