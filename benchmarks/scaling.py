@@ -1,6 +1,6 @@
 """Dask workers on a 20 ms simulator, the overhead of a chunk, and the memory of linear training.
 
-Under three minutes on two idle cores.
+About five minutes on two idle cores.
 """
 
 import resource

@@ -1,6 +1,6 @@
 """``ts.compare`` on models in the styles of NumPyro's documentation, and three published fits, amortised.
 
-``python benchmarks/zoo.py NAME`` runs one model. All of them take about seven minutes.
+``python benchmarks/zoo.py NAME`` runs one model. All of them take about ten minutes on one core.
 """
 
 import warnings
