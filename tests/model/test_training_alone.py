@@ -6,6 +6,7 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pytest
+from only_draws import OnlyDraws
 
 import ts_ppl as ts
 
@@ -14,18 +15,6 @@ Y = np.random.default_rng(0).normal(1, 1, 40)
 
 def quick(problem, **options):
     return ts.train(problem, num_simulations=2000, regressor=ts.regressors.Linear(), **options)
-
-
-class OnlyDraws(dist.Distribution):
-    support = dist.constraints.real
-    pytree_data_fields = ("loc",)
-
-    def __init__(self, loc):
-        self.loc = loc
-        super().__init__()
-
-    def sample(self, key, sample_shape=()):
-        return self.loc + jax.random.normal(key, sample_shape)
 
 
 def by_callback(m):

@@ -5,6 +5,7 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pytest
+from only_draws import OnlyDraws
 from scipy import stats
 
 import ts_ppl as ts
@@ -111,22 +112,10 @@ def test_an_improper_prior_stops_training_alone_and_masked_values_stay_out(tmp_p
     assert found.predictive.set_index("statistic").loc["maximum", "observed"] == 4
 
 
-class Unscored(dist.Distribution):
-    support = dist.constraints.real
-    pytree_data_fields = ("loc",)
-
-    def __init__(self, loc):
-        self.loc = loc
-        super().__init__()
-
-    def sample(self, key, sample_shape=()):
-        return dist.Normal(self.loc).sample(key, sample_shape)
-
-
 def test_without_a_likelihood_the_estimator_stands_alone(gaussian, shrunken, tmp_path):
     (name,) = gaussian.bind(Y).targets
     problem = ts.simulator(
-        lambda y: numpyro.sample("y", Unscored(numpyro.sample(name, dist.Normal())), obs=y)
+        lambda y: numpyro.sample("y", OnlyDraws(numpyro.sample(name, dist.Normal())), obs=y)
     ).bind(Y)
     found = ts.compare(problem, {"formula": shrunken(1)})
     assert found.verdict.startswith("There is no exact answer")

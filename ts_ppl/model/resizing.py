@@ -11,11 +11,21 @@ import pandas as pd
 from ts_ppl.errors import DataError, ModelError
 from ts_ppl.model.data_arguments import design_arguments
 from ts_ppl.model.problem import Problem
+from ts_ppl.model.roles import local_sites
 from ts_ppl.model.structure import parameters_at
 
 
 def sample_size(problem: Problem) -> int:
     return problem.sites[problem.data_sites[0]].shape[0]
+
+
+def row_sites(problem: Problem) -> list[str]:
+    """The latent and derived sites with one entry per row.
+
+    Beside rows that share one law there is none: a site of their length has it by chance.
+    """
+    shared = all(problem.sites[name].shared for name in problem.data_sites)
+    return [] if shared else [site.name for site in local_sites(problem.program)]
 
 
 def resized(problem: Problem, size: int, *, counts: bool = True) -> Problem | None:

@@ -32,14 +32,13 @@ def numbered_keys(entropy: int, numbers: np.ndarray) -> np.ndarray:
 
 
 def uniform_order_statistics(
-    rng: np.random.Generator, size: int, ranks: np.ndarray, count: int
+    rng: np.random.Generator, size: int | np.ndarray, ranks: np.ndarray
 ) -> np.ndarray:
-    """``count`` draws of the order statistics at increasing 0-based ``ranks`` among ``size`` uniform values.
+    """For each row of sorted 0-based ``ranks``, those order statistics among ``size`` uniform draws.
 
-    The gaps between them are Dirichlet, so the cost does not depend on ``size``.
+    The gaps between them are Dirichlet, so the cost does not depend on ``size``, which may be a column.
     """
-    gaps = np.diff(ranks + 1, prepend=0, append=size + 1)
-    sums = rng.standard_gamma(gaps, (count, len(gaps))).cumsum(1)
+    sums = rng.standard_gamma(np.diff(ranks, prepend=-1, append=size)).cumsum(1)
     return np.clip(sums[:, :-1] / sums[:, -1:], 1e-300, 1 - 2**-53)
 
 
@@ -232,6 +231,14 @@ class Sampler:
         block = 256
         blocks = range(numbers[0] // block, numbers[-1] // block + 1)
         parts = [
-            uniform_order_statistics(generator(self.entropy, stream, b), size, ranks, block) for b in blocks
+            self._block(
+                generator(self.entropy, stream, b), size, ranks, np.arange(b * block, (b + 1) * block)
+            )
+            for b in blocks
         ]
         return np.concatenate(parts)[numbers - blocks[0] * block]
+
+    def _block(
+        self, rng: np.random.Generator, size: int, ranks: np.ndarray, numbers: np.ndarray
+    ) -> np.ndarray:
+        return uniform_order_statistics(rng, size, np.broadcast_to(ranks, (len(numbers), len(ranks))))

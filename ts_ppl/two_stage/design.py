@@ -7,8 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from ts_ppl.model.problem import Problem
-from ts_ppl.model.resizing import resized_alone, sample_size
-from ts_ppl.model.roles import local_sites
+from ts_ppl.model.resizing import resized_alone, row_sites, sample_size
 from ts_ppl.model.signature import Signature, box_difference, box_identities
 
 
@@ -59,12 +58,7 @@ class Design:
     def _signature(self, source: Problem | Signature) -> Signature:
         if isinstance(source, Signature):
             return source
-        rows = []
-        if self.any_size:
-            rows = list(source.data_sites)
-            # Beside rows that share one law, a site of their length has it by chance.
-            if not all(source.sites[name].shared for name in rows):
-                rows += [site.name for site in local_sites(source.program)]
+        rows = [*source.data_sites, *row_sites(source)] if self.any_size else []
         return Signature.of(source, _derived(source, self.targets), rows)
 
     @cached_property

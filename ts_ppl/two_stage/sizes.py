@@ -10,12 +10,11 @@ import numpy as np
 
 from ts_ppl.errors import DataError, ModelError
 from ts_ppl.limits import require_memory
-from ts_ppl.model.resizing import site_that_reads_size
-from ts_ppl.model.roles import local_sites
-from ts_ppl.seeds import entropy, generator
+from ts_ppl.model.resizing import row_sites, site_that_reads_size
+from ts_ppl.seeds import entropy
 from ts_ppl.simulation.cache import Cache, Stream
 from ts_ppl.simulation.chunking import Chunk, joined, spans
-from ts_ppl.simulation.sampler import Sampler
+from ts_ppl.simulation.sampler import Sampler, uniform_order_statistics
 from ts_ppl.summaries import Identity, LeastSquares
 from ts_ppl.summaries.base import Applied
 from ts_ppl.summaries.block import SIZE
@@ -73,18 +72,16 @@ class _NeighbourSampler(Sampler):
         each = sizes_of(numbers, self.sizes)[:, None]
         return each, ranks * (each - 1) / (nominal_size(self.sizes) - 1)
 
-    def _uniforms(self, stream: int, size: int, ranks: np.ndarray, numbers: np.ndarray) -> np.ndarray:
-        block, parts = 256, []
-        blocks = range(numbers[0] // block, numbers[-1] // block + 1)
-        for b in blocks:
-            each, positions = self.positions(ranks, np.arange(b * block, (b + 1) * block))
-            wanted = np.hstack([np.floor(positions), np.ceil(positions)])
-            order = wanted.argsort(1)
-            gaps = np.diff(np.take_along_axis(wanted, order, 1), prepend=-1, append=each)
-            sums = generator(self.entropy, stream, b).standard_gamma(gaps).cumsum(1)
-            np.put_along_axis(wanted, order, sums[:, :-1] / sums[:, -1:], 1)
-            parts.append(wanted.clip(1e-300, 1 - 2**-53))
-        return np.concatenate(parts)[numbers - blocks[0] * block]
+    def _block(
+        self, rng: np.random.Generator, size: int, ranks: np.ndarray, numbers: np.ndarray
+    ) -> np.ndarray:
+        each, positions = self.positions(ranks, numbers)
+        wanted = np.hstack([np.floor(positions), np.ceil(positions)])
+        order = wanted.argsort(1)
+        np.put_along_axis(
+            wanted, order, uniform_order_statistics(rng, each, np.take_along_axis(wanted, order, 1)), 1
+        )
+        return wanted
 
 
 class SizedSource(Source):
@@ -218,8 +215,7 @@ def _local_sites(source: Source, sizes: Sizes) -> set[str]:
     problem = source.problem
     if problem is None:
         return set()
-    shared = all(problem.sites[name].shared for name in problem.data_sites)
-    local = set() if shared else {site.name for site in local_sites(problem.program)}
+    local = set(row_sites(problem))
     for name in source.shapes:
         if local & {name, *problem.sites[name].parents}:
             raise ModelError(
