@@ -5,6 +5,7 @@ The kept files were saved with the models and the user's code below, so those mu
 
 from dataclasses import dataclass, replace
 
+import box_models
 import jax.numpy as jnp
 import numpy as np
 import numpyro
@@ -175,6 +176,8 @@ def new_data(name):
         data = {"__metadata__": weibull_pairs(6, 1).data["y"][:, :25]}
     elif name == "design":
         data = {"y": np.random.default_rng(1).poisson(np.exp(1 + 0.3 * COVARIATE), (6, 24)).astype(float)}
+    elif name in box_models.TRAINERS:
+        data = {"y": np.random.default_rng(1).exponential(0.7, (6, 30))}
     else:
         data = {"series": series_pairs, "network": capped_pairs}.get(name, weibull_pairs)(6, 1).data
     data = {site: values.copy() for site, values in data.items()}
@@ -209,4 +212,5 @@ TRAINERS = {
     "paper": train_paper,
     "minimax": train_minimax,
     "own": train_own,
+    **box_models.TRAINERS,
 }
