@@ -7,7 +7,7 @@ from gallery_models import GALLERY
 from harness import fresh, has_data, options, print_table
 from methods import fit
 
-from ts_ppl.labels import flatten
+from ts_ppl._core.labels import flatten
 
 
 def measure(name, method, count, quick):

@@ -5,7 +5,7 @@ import warnings
 import numpy as np
 from harness import options
 
-from ts_ppl.errors import ReliabilityWarning
+from ts_ppl._core.errors import ReliabilityWarning
 from ts_ppl.matching import affine, match_many
 
 START, TRUTH = {"gain": 1.0, "offset": 0.0}, {"gain": 3.0, "offset": 500.0}

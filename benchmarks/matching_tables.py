@@ -8,7 +8,7 @@ import warnings
 import numpy as np
 from harness import options
 
-from ts_ppl.errors import ReliabilityWarning
+from ts_ppl._core.errors import ReliabilityWarning
 from ts_ppl.matching import Correlation, Huber, Laplace, Moments, Robust, match_many, shift
 
 SIZE = 100

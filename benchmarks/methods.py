@@ -5,7 +5,7 @@ import warnings
 from harness import timed
 
 import ts_ppl as ts
-from ts_ppl.labels import flatten
+from ts_ppl._core.labels import flatten
 
 
 def fit(method, problem, count, quick):

@@ -10,7 +10,7 @@ from numpyro.contrib.control_flow import scan
 from scipy import special, stats
 
 import ts_ppl as ts
-from ts_ppl.labels import flatten
+from ts_ppl._core.labels import flatten
 
 
 def iid(prior, law, size):

@@ -11,7 +11,7 @@ from harness import print_table, run_sections, timed
 from scipy import stats
 
 import ts_ppl as ts
-from ts_ppl.labels import entry_names, flatten
+from ts_ppl._core.labels import entry_names, flatten
 
 POINTS = [(2, 2), (2, 8), (8, 2), (8, 8), (17, 3), (3, 17), (16, 16)]
 

@@ -18,7 +18,7 @@ SCRIPTS = {
 }
 
 
-@pytest.mark.filterwarnings("ignore::ts_ppl.errors.ReliabilityWarning")
+@pytest.mark.filterwarnings("ignore::ts_ppl.ReliabilityWarning")
 @pytest.mark.parametrize("page", [page for page, script in SCRIPTS.items() if script])
 def test_the_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

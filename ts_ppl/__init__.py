@@ -5,30 +5,30 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ts_ppl import distributions, features, losses, matching, regressors, summaries
+    from ts_ppl._core.errors import DataError, FitError, ModelError, ReliabilityWarning
+    from ts_ppl.batching.batch import Batch
     from ts_ppl.bounds import Bound, crlb
-    from ts_ppl.errors import DataError, FitError, ModelError, ReliabilityWarning
-    from ts_ppl.estimate import Estimate
     from ts_ppl.inference import Posterior, mle, nuts, posterior, weighted
     from ts_ppl.matching import Match, match
-    from ts_ppl.model.batch import Batch
     from ts_ppl.model.problem import Problem, simulator
     from ts_ppl.report import Assessment, Comparison, assess, compare
+    from ts_ppl.results.estimate import Estimate
     from ts_ppl.simulation import Simulations, simulate
-    from ts_ppl.storage import load
     from ts_ppl.two_stage import Estimator, train
+    from ts_ppl.two_stage.saving.files import load
 
 # Each name loads its module on first use, so that a program pays only for the libraries that it needs.
 _HOMES = {
     "bounds": ("Bound", "crlb"),
-    "errors": ("DataError", "FitError", "ModelError", "ReliabilityWarning"),
-    "estimate": ("Estimate",),
+    "_core.errors": ("DataError", "FitError", "ModelError", "ReliabilityWarning"),
+    "results.estimate": ("Estimate",),
     "inference": ("Posterior", "mle", "nuts", "posterior", "weighted"),
     "matching": ("Match", "match"),
-    "model.batch": ("Batch",),
+    "batching.batch": ("Batch",),
     "model.problem": ("Problem", "simulator"),
     "report": ("Assessment", "Comparison", "assess", "compare"),
     "simulation": ("Simulations", "simulate"),
-    "storage": ("load",),
+    "two_stage.saving.files": ("load",),
     "two_stage": ("Estimator", "train"),
 }
 

@@ -5,7 +5,7 @@ import pytest
 from arviz_stats.base import array_stats
 from scipy import special
 
-from ts_ppl.inference.lanes import run_in_lanes
+from ts_ppl._jax.vectorise import run_in_lanes
 from ts_ppl.inference.smoothing import smoothed
 
 SPECIAL = np.array([0.0, 1.0, -1.0, 2.0, -2.0, 3.0, 0.5, -0.5, np.inf, np.nan])

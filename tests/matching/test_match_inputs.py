@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from ts_ppl.errors import DataError, ModelError, ReliabilityWarning
+from ts_ppl._core.errors import DataError, ModelError, ReliabilityWarning
 from ts_ppl.matching import (
     Adversarial,
     Correlation,

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from scipy.spatial.distance import cdist
 
-from ts_ppl.errors import DataError, ModelError
+from ts_ppl._core.errors import DataError, ModelError
 from ts_ppl.matching import Correlation, Gaussian, Laplace, Noise, kernel_sums, match, scale, shift
 from ts_ppl.matching.kernels import as_kernel
 from ts_ppl.matching.ratio import correlation_loss

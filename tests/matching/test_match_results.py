@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from ts_ppl.errors import DataError, ReliabilityWarning
+from ts_ppl._core.errors import DataError, ReliabilityWarning
 from ts_ppl.matching import Paired, affine, match, match_many, shift
 
 START = {"gain": 1.0, "offset": 0.0}

@@ -9,7 +9,7 @@ from scipy.stats import binom, norm
 import ts_ppl as ts
 
 # The far tails of the quadrature are atypical by design.
-pytestmark = pytest.mark.filterwarnings("ignore:.*atypical:ts_ppl.errors.ReliabilityWarning")
+pytestmark = pytest.mark.filterwarnings("ignore:.*atypical:ts_ppl.ReliabilityWarning")
 LINEAR, PLAIN = ts.regressors.Linear(), ts.regressors.Linear(transform=None, weighted=False)
 VALUES = np.linspace(-8, 8, 801)
 

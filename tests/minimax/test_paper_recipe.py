@@ -42,7 +42,7 @@ def test_unweighted_ridge_is_the_textbook_one(ridge):
     np.testing.assert_allclose(rule.predict(INPUTS).point[:, 0], exact, atol=1e-8)
 
 
-@pytest.mark.filterwarnings("ignore:.*atypical:ts_ppl.errors.ReliabilityWarning")
+@pytest.mark.filterwarnings("ignore:.*atypical:ts_ppl.ReliabilityWarning")
 def test_table_one():
     problem, size = PAPER["weibull_problem"](dist.Uniform), PAPER["SIZE"]
     estimators = {risk: PAPER["train_as_published"](problem, risk, 0) for risk in ("bayes", "minimax")}

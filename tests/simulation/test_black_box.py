@@ -15,7 +15,7 @@ import ts_ppl as ts
 from ts_ppl.distributions import BlackBox
 from ts_ppl.distributions.code_digest import code_digest
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*atypical:ts_ppl.errors.ReliabilityWarning")
+pytestmark = pytest.mark.filterwarnings("ignore:.*atypical:ts_ppl.ReliabilityWarning")
 
 
 def test_each_draw_is_one_fresh_call_in_double_precision():

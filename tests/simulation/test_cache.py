@@ -15,7 +15,7 @@ from scale_models import LINEAR, SIZE, assert_same, assert_same_estimator, calls
 import ts_ppl as ts
 from ts_ppl.simulation import cache
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*atypical:ts_ppl.errors.ReliabilityWarning")
+pytestmark = pytest.mark.filterwarnings("ignore:.*atypical:ts_ppl.ReliabilityWarning")
 BOX = problem_of()
 TRAINING = {"num_simulations": 530, "regressor": LINEAR, "summary": ts.summaries.Quantiles(3)}
 

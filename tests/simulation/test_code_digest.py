@@ -15,7 +15,7 @@ import ts_ppl as ts
 from ts_ppl.distributions import BlackBox
 from ts_ppl.distributions.code_digest import code_digest
 
-pytestmark = pytest.mark.filterwarnings("ignore::ts_ppl.errors.ReliabilityWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::ts_ppl.ReliabilityWarning")
 
 
 def keys(k):

@@ -12,7 +12,7 @@ from scale_models import LINEAR, SIZE, assert_same, assert_same_estimator, calls
 
 import ts_ppl as ts
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*atypical:ts_ppl.errors.ReliabilityWarning")
+pytestmark = pytest.mark.filterwarnings("ignore:.*atypical:ts_ppl.ReliabilityWarning")
 BOX, PLAIN = problem_of(), waits.bind(np.ones(SIZE))
 DATA = np.random.default_rng(0).exponential(0.5, (8, SIZE))
 

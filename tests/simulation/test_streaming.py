@@ -9,7 +9,7 @@ import ts_ppl as ts
 from ts_ppl.regressors import Linear
 from ts_ppl.summaries import Identity
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*atypical:ts_ppl.errors.ReliabilityWarning")
+pytestmark = pytest.mark.filterwarnings("ignore:.*atypical:ts_ppl.ReliabilityWarning")
 
 
 def pairs(count, columns=3):

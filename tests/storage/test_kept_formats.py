@@ -19,10 +19,10 @@ from ts_ppl.regressors.base import Step
 from ts_ppl.regressors.external import Fitted
 from ts_ppl.regressors.feature_maps import Custom, FeatureMap
 from ts_ppl.storage import container
-from ts_ppl.storage.registry import CLASSES, TAGS
 from ts_ppl.summaries.base import Part, TableSummary
 from ts_ppl.summaries.function import FunctionPart
 from ts_ppl.summaries.score import ScorePart
+from ts_ppl.two_stage.saving.registry import CLASSES, TAGS
 
 FILES = sorted(FORMATS.glob("*/*.safetensors"))
 CURRENT = FORMATS / str(container.current_format())

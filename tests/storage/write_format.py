@@ -13,8 +13,8 @@ from stored_estimators import TRAINERS, needs, new_data, results
 
 import ts_ppl as ts
 from ts_ppl.storage.container import current_format
-from ts_ppl.storage.registry import CLASSES
 from ts_ppl.storage.tree import field_names
+from ts_ppl.two_stage.saving.registry import CLASSES
 
 FORMATS = Path(__file__).parent / "formats"
 

@@ -6,7 +6,7 @@ import pytest
 import scipy
 
 from ts_ppl import summaries
-from ts_ppl.domain import Domain
+from ts_ppl._core.domain import Domain
 from ts_ppl.summaries import dynamics
 from ts_ppl.summaries.base import Context
 from ts_ppl.summaries.block import Block

@@ -4,7 +4,7 @@ from scipy import linalg, optimize, signal, stats
 from statsmodels.regression.linear_model import burg, yule_walker
 
 import ts_ppl as ts
-from ts_ppl.domain import Domain
+from ts_ppl._core.domain import Domain
 from ts_ppl.summaries.autoregressive import memory
 
 SEEDS = range(5)

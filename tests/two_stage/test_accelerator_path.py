@@ -7,7 +7,7 @@ import numpyro.distributions as dist
 import pytest
 
 import ts_ppl as ts
-from ts_ppl import devices
+from ts_ppl._jax import devices
 from ts_ppl.summaries.base import Applied
 
 

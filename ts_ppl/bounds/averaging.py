@@ -5,14 +5,14 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from ts_ppl._core.errors import ModelError
+from ts_ppl._core.labels import Shapes, entry_names
+from ts_ppl._core.seeds import key_words
 from ts_ppl.bounds.effects import parameters
 from ts_ppl.bounds.information import Round, one_round
 from ts_ppl.bounds.point import Values
 from ts_ppl.bounds.regularity import INSTEAD
-from ts_ppl.errors import ModelError
-from ts_ppl.labels import Shapes, entry_names
 from ts_ppl.model.problem import Problem
-from ts_ppl.seeds import key_words
 
 _REPLICATES, _MAX_ROUNDS = 8, 512  # independent estimates, and the rounds that each may average
 

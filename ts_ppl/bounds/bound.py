@@ -9,13 +9,13 @@ import jax
 import numpy as np
 import pandas as pd
 
+from ts_ppl._core.errors import ReliabilityWarning
+from ts_ppl._core.labels import entry_names, table, unflatten
+from ts_ppl._core.seeds import Seed, generator
 from ts_ppl.bounds.averaging import Average, average, bounded_targets
 from ts_ppl.bounds.point import Values, latent_values
 from ts_ppl.bounds.regularity import require_regular
-from ts_ppl.errors import ReliabilityWarning
-from ts_ppl.labels import entry_names, table, unflatten
 from ts_ppl.model.problem import Problem
-from ts_ppl.seeds import Seed, generator
 
 _HEADING = "Cramér-Rao lower bound, with the Monte Carlo error of the variance."
 

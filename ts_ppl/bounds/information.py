@@ -14,11 +14,11 @@ import jax.numpy as jnp
 import numpy as np
 from numpyro.distributions.transforms import biject_to
 
+from ts_ppl._core.labels import unflatten
+from ts_ppl._jax.jaxprs import uses
 from ts_ppl.bounds.effects import parameters
 from ts_ppl.bounds.scores import Checks, Cohort, distinct_values
-from ts_ppl.labels import unflatten
 from ts_ppl.model.execution import Trace
-from ts_ppl.model.operations import uses
 from ts_ppl.model.program import Program
 from ts_ppl.model.sites import Site
 

@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ts_ppl.arrays import as_numbers
-from ts_ppl.errors import ModelError
-from ts_ppl.labels import unflatten
+from ts_ppl._core.arrays import as_numbers
+from ts_ppl._core.errors import ModelError
+from ts_ppl._core.labels import unflatten
 from ts_ppl.model.problem import Problem
 from ts_ppl.model.program import Program
 

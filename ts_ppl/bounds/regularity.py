@@ -2,8 +2,8 @@
 
 from weakref import WeakKeyDictionary
 
+from ts_ppl._core.errors import ModelError
 from ts_ppl.bounds.effects import parameters, random_effects
-from ts_ppl.errors import ModelError
 from ts_ppl.model.data_arguments import reads_observations
 from ts_ppl.model.obstacles import likelihood_obstacle
 from ts_ppl.model.problem import Problem

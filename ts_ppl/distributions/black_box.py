@@ -12,10 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 from numpyro.distributions import Distribution, constraints
 
-from ts_ppl.arrays import as_numbers
+from ts_ppl._core.arrays import as_numbers
+from ts_ppl._core.errors import ModelError
+from ts_ppl._jax.callbacks import on_host
 from ts_ppl.distributions.code_digest import code_digest
-from ts_ppl.distributions.host import on_host
-from ts_ppl.errors import ModelError
 
 # JAX keeps only the text of an exception that is raised in a callback, so the last few are kept here.
 callback_failures: deque[Exception] = deque(maxlen=8)

@@ -8,12 +8,12 @@ import numpy as np
 from numpyro.distributions import Distribution, constraints
 from numpyro.distributions.batch_util import promote_batch_shape
 
+from ts_ppl._core.errors import ModelError
 from ts_ppl.distributions.quantiles import quantile
 from ts_ppl.distributions.ranges import Range
 from ts_ppl.distributions.rounded import Rounded
 from ts_ppl.distributions.tails import Tails, log_tails, tails_inside
 from ts_ppl.distributions.wrapping import aligned, harmless, require_scalar, validate_array
-from ts_ppl.errors import ModelError
 
 
 def _namespace(*arrays: Any) -> Any:

@@ -9,7 +9,7 @@ import numpy as np
 import numpyro.distributions as dist
 from scipy import special
 
-from ts_ppl.distributions.host import on_host
+from ts_ppl._jax.callbacks import on_host
 
 # Rough costs of one quantile, in draws, which decide whether drawing a whole sample is cheaper.
 _CLOSED_FORM, _SCIPY, _BISECTION = 1, 10, 64

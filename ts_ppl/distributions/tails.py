@@ -14,10 +14,10 @@ import numpyro.distributions as dist
 from jax.scipy.special import log_ndtr
 from numpyro.distributions.transforms import biject_to
 
+from ts_ppl._core.errors import ModelError
 from ts_ppl.distributions.g_and_k import GAndK
 from ts_ppl.distributions.gev import GEV
 from ts_ppl.distributions.ranges import Range
-from ts_ppl.errors import ModelError
 
 Tails = tuple[jax.Array, jax.Array]
 

@@ -10,7 +10,7 @@ import numpy as np
 import numpyro.distributions as dist
 from numpyro.distributions.util import promote_shapes, validate_sample
 
-from ts_ppl.errors import ModelError
+from ts_ppl._core.errors import ModelError
 
 
 def require_scalar(wrapper: str, base: Any) -> None:

@@ -16,11 +16,11 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr
 from jax.interpreters.partial_eval import dce_jaxpr_consts
 
-from ts_ppl.devices import has_accelerator
-from ts_ppl.distributions.host import with_exact_callbacks
-from ts_ppl.inference.lanes import run_in_lanes
-from ts_ppl.model.batch import Group
-from ts_ppl.model.operations import largest_array, uses
+from ts_ppl._jax.callbacks import with_exact_callbacks
+from ts_ppl._jax.devices import has_accelerator
+from ts_ppl._jax.jaxprs import largest_array, uses
+from ts_ppl._jax.vectorise import run_in_lanes
+from ts_ppl.batching.batch import Group
 from ts_ppl.model.program import Program
 
 # kernel(program, inputs, point, *options) maps one flat point to one flat vector.

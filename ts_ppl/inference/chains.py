@@ -11,13 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 from numpyro.infer.hmc import hmc
 
+from ts_ppl._core.progress import progress
+from ts_ppl._core.seeds import key_words
 from ts_ppl.inference.climb import Climbers
 from ts_ppl.inference.modes import INCOMPLETE, Modes
 from ts_ppl.inference.sample import Sample
 from ts_ppl.inference.target import Target, log_density
 from ts_ppl.model.program import Program
-from ts_ppl.progress import progress
-from ts_ppl.seeds import key_words
 
 METHOD = "NUTS"
 _WORST_R_HAT, _STUCK_R_HAT = 1.01, 1.1

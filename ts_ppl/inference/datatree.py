@@ -6,9 +6,9 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from ts_ppl._core.labels import unflatten
 from ts_ppl.inference.sample import Sample
 from ts_ppl.inference.target import target_shapes
-from ts_ppl.labels import unflatten
 from ts_ppl.model.problem import Problem
 from ts_ppl.model.sites import Site
 

@@ -10,11 +10,11 @@ import numpy as np
 import optax
 from scipy.optimize import minimize
 
-from ts_ppl.errors import FitError
+from ts_ppl._core.errors import FitError
+from ts_ppl._core.labels import flatten, unflatten
 from ts_ppl.inference.driver import check_count
 from ts_ppl.inference.sample import Sample
 from ts_ppl.inference.target import target_shapes
-from ts_ppl.labels import flatten, unflatten
 from ts_ppl.losses import Loss
 from ts_ppl.model.problem import Problem
 

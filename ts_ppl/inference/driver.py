@@ -6,14 +6,14 @@ from typing import Any, TypeVar
 import numpy as np
 import pandas as pd
 
-from ts_ppl.errors import DataError, ModelError
+from ts_ppl._core.errors import DataError, ModelError
+from ts_ppl._core.limits import require_memory
+from ts_ppl._core.progress import progress
+from ts_ppl._core.threads import single_blas
+from ts_ppl.batching.batch import Batch, Group, as_batch
 from ts_ppl.inference.target import target_shapes
-from ts_ppl.limits import require_memory
-from ts_ppl.model.batch import Batch, Group, as_batch
 from ts_ppl.model.obstacles import require_likelihood
 from ts_ppl.model.problem import Problem
-from ts_ppl.progress import progress
-from ts_ppl.threads import single_blas
 
 Result = TypeVar("Result")
 

@@ -5,15 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from ts_ppl.arrays import as_numbers
-from ts_ppl.domain import Domain
-from ts_ppl.errors import DataError
+from ts_ppl._core.arrays import as_numbers
+from ts_ppl._core.domain import Domain
+from ts_ppl._core.errors import DataError
+from ts_ppl._core.labels import flatten
+from ts_ppl.batching.batch import Group
 from ts_ppl.inference.importance import weigh
 from ts_ppl.inference.sample import Sample
 from ts_ppl.inference.starts import drawable, prior_points
 from ts_ppl.inference.target import Target, shapes_of
-from ts_ppl.labels import flatten
-from ts_ppl.model.batch import Group
 from ts_ppl.model.problem import Problem
 
 

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ts_ppl._core.labels import entry_names, flatten
 from ts_ppl.inference.climb import Climbers, derivatives, newton
 from ts_ppl.inference.target import Target, target_shapes
-from ts_ppl.labels import entry_names, flatten
 
 _PROBE = 0.01  # of a standard error, for the slopes of the reported values
 

@@ -7,19 +7,19 @@ from statistics import NormalDist
 import numpy as np
 import pandas as pd
 
+from ts_ppl._core.errors import ModelError, ReliabilityWarning
+from ts_ppl._core.labels import unflatten
+from ts_ppl._core.seeds import Seed, generator
+from ts_ppl.batching.batch import Batch, Group, warn_invalid
 from ts_ppl.bounds.effects import random_effects
-from ts_ppl.errors import ModelError, ReliabilityWarning
-from ts_ppl.estimate import Estimate, Intervals
 from ts_ppl.inference.climb import Climbers, ascend
 from ts_ppl.inference.driver import check_dimension, describe_doubts, solve_each
 from ts_ppl.inference.information import Peak, examine, wald_limits
 from ts_ppl.inference.modes import find_modes
 from ts_ppl.inference.starts import prepare_search
 from ts_ppl.inference.target import Target, target_shapes
-from ts_ppl.labels import unflatten
-from ts_ppl.model.batch import Batch, Group, warn_invalid
 from ts_ppl.model.problem import Problem
-from ts_ppl.seeds import Seed, generator
+from ts_ppl.results.estimate import Estimate, Intervals
 
 _MOST_PARAMETERS = 500
 _MOST_STARTS = 8

@@ -10,12 +10,12 @@ import numpy as np
 import pandas as pd
 
 from ts_ppl import losses
-from ts_ppl.estimate import Intervals, check_probability
+from ts_ppl._core.labels import table, unflatten
+from ts_ppl._core.seeds import Seed, generator
 from ts_ppl.inference.sample import Sample
 from ts_ppl.inference.target import target_shapes
-from ts_ppl.labels import table, unflatten
 from ts_ppl.model.problem import Problem
-from ts_ppl.seeds import Seed, generator
+from ts_ppl.results.estimate import Intervals, check_probability
 
 if TYPE_CHECKING:
     import xarray as xr

@@ -8,7 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ts_ppl.errors import DataError, ModelError, ReliabilityWarning
+from ts_ppl._core.errors import DataError, ModelError, ReliabilityWarning
+from ts_ppl._core.limits import require_memory
+from ts_ppl._core.seeds import Seed, generator
+from ts_ppl.batching.batch import Batch, Group, as_batch, warn_invalid
 from ts_ppl.inference.chains import Settings, run_nuts
 from ts_ppl.inference.driver import check_count, check_dimension, describe_doubts, draw_width, solve_each
 from ts_ppl.inference.given import read_draws, weigh_draws
@@ -19,11 +22,8 @@ from ts_ppl.inference.result import Posterior
 from ts_ppl.inference.sample import Sample
 from ts_ppl.inference.starts import near_estimate, prepare_search
 from ts_ppl.inference.target import Target
-from ts_ppl.limits import require_memory
-from ts_ppl.model.batch import Batch, Group, as_batch, warn_invalid
 from ts_ppl.model.obstacles import likelihood_obstacle
 from ts_ppl.model.problem import Problem
-from ts_ppl.seeds import Seed, generator
 
 if TYPE_CHECKING:
     from ts_ppl.two_stage import Estimator

@@ -7,12 +7,12 @@ from typing import Any
 import jax
 import numpy as np
 
+from ts_ppl._core.labels import flatten, unflatten
+from ts_ppl._core.seeds import key_words
+from ts_ppl.batching.padding import PaddedProgram
 from ts_ppl.inference.blocks import evaluate, prepare
 from ts_ppl.inference.target import Target, joined, shapes_of
-from ts_ppl.labels import flatten, unflatten
-from ts_ppl.model.padding import PaddedProgram
 from ts_ppl.model.program import Program
-from ts_ppl.seeds import key_words
 
 
 def _complete(

@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ts_ppl._core.labels import unflatten
+from ts_ppl.batching.batch import Group
 from ts_ppl.inference.blocks import evaluate, prepare
-from ts_ppl.labels import unflatten
-from ts_ppl.model.batch import Group
 from ts_ppl.model.problem import Problem
 from ts_ppl.model.program import Density, Program
 

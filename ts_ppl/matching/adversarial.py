@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from ts_ppl.errors import ModelError
+from ts_ppl._core.errors import ModelError
 from ts_ppl.matching import samples
 from ts_ppl.matching.frame import local_frame
 from ts_ppl.matching.harmonics import SCORE_BASIS, Harmonics

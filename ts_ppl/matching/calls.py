@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from ts_ppl import seeds
-from ts_ppl.errors import DataError, ReliabilityWarning
+from ts_ppl._core import seeds
+from ts_ppl._core.errors import DataError, ReliabilityWarning
 from ts_ppl.matching import samples
 from ts_ppl.matching.adversarial import Adversarial
 from ts_ppl.matching.correlation import Correlation

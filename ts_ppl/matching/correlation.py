@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ts_ppl.errors import DataError, ModelError
+from ts_ppl._core.errors import DataError, ModelError
 from ts_ppl.matching import refinement, samples
 from ts_ppl.matching.frame import local_frame
 from ts_ppl.matching.kernels import Kernel, Laplace, as_kernel

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from ts_ppl.errors import ModelError
+from ts_ppl._core.errors import ModelError
 from ts_ppl.matching.frame import decompose, local_frame, mirrored, orientation
 from ts_ppl.matching.problems import Problems
 from ts_ppl.matching.units import times

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ts_ppl.errors import ModelError
+from ts_ppl._core.errors import ModelError
 from ts_ppl.matching import samples, start
 from ts_ppl.matching.derivatives import FORWARD_PARAMETERS
 from ts_ppl.matching.frame import local_frame, mirrored, orientation

@@ -8,7 +8,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from ts_ppl.errors import DataError, ModelError
+from ts_ppl._core.errors import DataError, ModelError
 from ts_ppl.matching.compiled import compile_once
 from ts_ppl.matching.derivatives import Automatic, Differences, Engine, Padded, bucket
 from ts_ppl.matching.noise import Noise, Paired

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from scipy.linalg.blas import dtbsv
 
-from ts_ppl.errors import DataError, ModelError
+from ts_ppl._core.errors import DataError, ModelError
 from ts_ppl.matching.compiled import compile_once, in_blocks
 from ts_ppl.matching.units import slices, times
 

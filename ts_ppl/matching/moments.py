@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ts_ppl.errors import ModelError
+from ts_ppl._core.errors import ModelError
 from ts_ppl.matching import samples
 from ts_ppl.matching.equations import Equations
 from ts_ppl.matching.method import Method

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from ts_ppl.errors import ModelError
+from ts_ppl._core.errors import ModelError
 
 MAX_PARAMETERS = 1000
 FEW_PARAMETERS = 32

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
-from ts_ppl import seeds
-from ts_ppl.errors import ReliabilityWarning
+from ts_ppl._core import seeds
+from ts_ppl._core.errors import ReliabilityWarning
 from ts_ppl.matching import samples
 from ts_ppl.matching.fitting import Fits, Fitter, Samples
 from ts_ppl.matching.noise import Paired

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ts_ppl.errors import DataError
+from ts_ppl._core.errors import DataError
 
 MAX_COLUMNS = 100
 MAX_NUMBERS = 250_000_000

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ts_ppl import seeds
-from ts_ppl.errors import DataError
+from ts_ppl._core import seeds
+from ts_ppl._core.errors import DataError
 from ts_ppl.matching import samples
 from ts_ppl.matching.units import center_and_spread
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 
-from ts_ppl.arrays import as_numbers
+from ts_ppl._core.arrays import as_numbers
 
 
 def _walk(value: Any, path: str, visit: Callable[[str, Any], Any]) -> Any:

@@ -15,9 +15,9 @@ import numpyro.distributions as dist
 from numpyro import handlers
 from numpyro.distributions.transforms import biject_to
 
-from ts_ppl.arrays import as_numbers
+from ts_ppl._core.arrays import as_numbers
+from ts_ppl._core.errors import DataError
 from ts_ppl.distributions.sampling import sample
-from ts_ppl.errors import DataError
 
 Message = dict[str, Any]
 Trace = dict[str, Message]

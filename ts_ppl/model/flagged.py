@@ -11,10 +11,10 @@ import jax
 import jax.numpy as jnp
 import numpyro.distributions as dist
 
+from ts_ppl._core.errors import ModelError
 from ts_ppl.distributions.ranges import Range
 from ts_ppl.distributions.tails import log1mexp, log_tails
 from ts_ppl.distributions.wrapping import harmless
-from ts_ppl.errors import ModelError
 from ts_ppl.model.execution import unwrap
 
 

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 import numpyro.distributions as dist
 
-from ts_ppl.errors import ModelError
+from ts_ppl._core.errors import ModelError
 from ts_ppl.model.data_arguments import Obstacle, reads_observations
 from ts_ppl.model.dependence import Dependence
 from ts_ppl.model.problem import Problem

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, overload
 import jax
 import numpy as np
 
-from ts_ppl.domain import Domain
-from ts_ppl.errors import DataError, ModelError
+from ts_ppl._core.domain import Domain
+from ts_ppl._core.errors import DataError, ModelError
 from ts_ppl.model.arguments import Arguments
 from ts_ppl.model.dependence import Dependence
 from ts_ppl.model.program import Observation, Program, site_log_prob
@@ -18,7 +18,7 @@ from ts_ppl.model.roles import choose_data, choose_targets
 from ts_ppl.model.sites import Site, read_sites
 
 if TYPE_CHECKING:
-    from ts_ppl.model.batch import Batch
+    from ts_ppl.batching.batch import Batch
 
 
 class Simulator:
@@ -148,7 +148,7 @@ class Problem:
         Each named argument takes one value per data set: a stacked array, a list, a mapping or a pandas
         group-by. The other arguments stay as bound.
         """
-        from ts_ppl.model.batch import Batch
+        from ts_ppl.batching.batch import Batch
 
         return Batch.of(self, arguments)
 

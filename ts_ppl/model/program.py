@@ -11,7 +11,7 @@ import numpy as np
 import numpyro.distributions as dist
 from numpyro.distributions.transforms import biject_to
 
-from ts_ppl.labels import unflatten
+from ts_ppl._core.labels import unflatten
 from ts_ppl.model.arguments import Arguments
 from ts_ppl.model.dependence import Dependence
 from ts_ppl.model.execution import Message, Trace, run, unwrap

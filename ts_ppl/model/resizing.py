@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ts_ppl.errors import DataError, ModelError
+from ts_ppl._core.errors import DataError, ModelError
 from ts_ppl.model.data_arguments import design_arguments
 from ts_ppl.model.problem import Problem
 from ts_ppl.model.roles import local_sites

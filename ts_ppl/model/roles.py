@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ts_ppl.errors import ModelError
+from ts_ppl._core.errors import ModelError
 from ts_ppl.model.program import Program
 from ts_ppl.model.sites import Site
 

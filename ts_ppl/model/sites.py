@@ -12,8 +12,8 @@ import numpyro.distributions as dist
 from numpyro.distributions import constraints
 from numpyro.distributions.transforms import biject_to
 
-from ts_ppl.domain import JOINT_CONSTRAINTS
-from ts_ppl.errors import ModelError
+from ts_ppl._core.domain import JOINT_CONSTRAINTS
+from ts_ppl._core.errors import ModelError
 from ts_ppl.model.dependence import Dependence
 from ts_ppl.model.execution import Message, Trace, is_discrete, is_factor, run, unwrap
 

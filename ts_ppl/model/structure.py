@@ -9,8 +9,8 @@ import numpy as np
 import numpyro.distributions as dist
 from numpyro.distributions import constraints
 
+from ts_ppl._jax.callbacks import with_exact_callbacks
 from ts_ppl.distributions import Censored, Rounded
-from ts_ppl.distributions.host import with_exact_callbacks
 from ts_ppl.model.execution import unwrap
 from ts_ppl.model.problem import Problem
 from ts_ppl.model.program import Program

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.scipy.special import logsumexp
 
-from ts_ppl.errors import ModelError
+from ts_ppl._core.errors import ModelError
 from ts_ppl.model.sites import Site
 
 MOST_STATES = 4096

@@ -6,7 +6,7 @@ from math import comb
 
 import numpy as np
 
-from ts_ppl.arrays import squash
+from ts_ppl._core.arrays import squash
 
 
 @dataclass(frozen=True, eq=False)

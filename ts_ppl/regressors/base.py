@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ts_ppl.labels import Shapes
+from ts_ppl._core.labels import Shapes
+from ts_ppl._core.threads import in_threads
 from ts_ppl.losses import Loss
 from ts_ppl.regressors.links import Link
-from ts_ppl.threads import in_threads
 
 # Standardised errors are cut here when fitting, so that a few wild simulations cannot steer a step.
 ERROR_LIMIT = 30.0

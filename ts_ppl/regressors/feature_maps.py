@@ -9,8 +9,8 @@ from typing import Self
 import numpy as np
 import scipy  # which loads its subpackages on first use
 
-from ts_ppl.errors import ModelError
-from ts_ppl.limits import require_count, require_memory
+from ts_ppl._core.errors import ModelError
+from ts_ppl._core.limits import require_count, require_memory
 from ts_ppl.regressors.algebra import Scaler, polynomials
 from ts_ppl.regressors.base import Inputs
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ts_ppl.arrays import squash
+from ts_ppl._core.arrays import squash
 from ts_ppl.regressors.algebra import LeastSquares, Scaler, fit_log_scale, highest_degree, polynomials
 from ts_ppl.regressors.base import Guess
 from ts_ppl.regressors.links import Link

@@ -6,8 +6,9 @@ from typing import Any, Literal
 
 import numpy as np
 
-from ts_ppl.errors import ModelError
-from ts_ppl.labels import unflatten
+from ts_ppl._core.errors import ModelError
+from ts_ppl._core.labels import unflatten
+from ts_ppl._core.seeds import generator
 from ts_ppl.losses import Squared
 from ts_ppl.regressors.base import Regressor, Rule, Task
 from ts_ppl.regressors.correction import completed, corrected
@@ -16,7 +17,6 @@ from ts_ppl.regressors.links import Link
 from ts_ppl.regressors.neural import with_decision
 from ts_ppl.regressors.pilot import Pilot, fit_pilot
 from ts_ppl.regressors.textbook import Textbook
-from ts_ppl.seeds import generator
 
 Features = FeatureMap | Callable[[np.ndarray], np.ndarray] | None
 # The key of ``Rule.details`` for the same rule with the held-out examples fitted too.

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import expit
 
-from ts_ppl.domain import Domain
+from ts_ppl._core.domain import Domain
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ts_ppl.labels import entry_names
+from ts_ppl._core.labels import entry_names
 from ts_ppl.losses import Huber, Loss, Quantile, Separable, Squared
 from ts_ppl.regressors.algebra import LeastSquares, highest_degree, polynomials
 from ts_ppl.regressors.base import Examples, Guess, Regressor, Rule, Task

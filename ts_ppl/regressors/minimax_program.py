@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ts_ppl.errors import FitError
+from ts_ppl._core.errors import FitError
 from ts_ppl.losses import Huber, Quantile, Separable, Squared
 
 _TOLERANCE, _MOST_ROUNDS, _MOST_BOUNDS = 1e-4, 200, 15

@@ -7,15 +7,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ts_ppl.descent import Objective, Schedule, Weights, dense, descend, initial_weights, perceptron
-from ts_ppl.errors import ModelError
-from ts_ppl.labels import unflatten
+from ts_ppl._core.errors import ModelError
+from ts_ppl._core.labels import unflatten
+from ts_ppl._core.seeds import generator
+from ts_ppl._core.threads import in_threads
+from ts_ppl._jax.descent import Objective, Schedule, Weights, dense, descend, initial_weights, perceptron
 from ts_ppl.losses import Loss, Separable, Squared
 from ts_ppl.regressors.algebra import Scaler
 from ts_ppl.regressors.base import Examples, Guess, Inputs, Rule, Step, Task, pieces
 from ts_ppl.regressors.frame import Chart
-from ts_ppl.seeds import generator
-from ts_ppl.threads import in_threads
 
 
 def _outputs(weights: Weights, features: Any, xp: Any) -> Any:

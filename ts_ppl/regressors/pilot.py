@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from ts_ppl.arrays import squash
+from ts_ppl._core.arrays import squash
+from ts_ppl._core.threads import in_threads
 from ts_ppl.regressors.algebra import (
     LeastSquares,
     Scaler,
@@ -19,7 +20,6 @@ from ts_ppl.regressors.algebra import (
 from ts_ppl.regressors.base import Examples, Guess, Inputs, Step, Task
 from ts_ppl.regressors.feature_maps import Encoded, FeatureMap
 from ts_ppl.regressors.links import Link, candidate_links
-from ts_ppl.threads import in_threads
 
 _OWN_WEIGHTS = 6  # with more parameters than this, they share one set of weights, and so one factorisation
 

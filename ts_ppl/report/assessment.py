@@ -9,18 +9,18 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
+from ts_ppl._core.errors import ModelError, ReliabilityWarning
+from ts_ppl._core.labels import Shapes, entry_names, flatten
+from ts_ppl._core.limits import require_count, require_memory
+from ts_ppl._core.progress import progress
+from ts_ppl._core.seeds import Seed, generator
 from ts_ppl.bounds.bound import crlb, rough_variances
 from ts_ppl.bounds.point import Values, latent_values
 from ts_ppl.bounds.regularity import parameters
-from ts_ppl.errors import ModelError, ReliabilityWarning
-from ts_ppl.estimate import check_probability
-from ts_ppl.labels import Shapes, entry_names, flatten
-from ts_ppl.limits import require_count, require_memory
 from ts_ppl.model.obstacles import require_simulation
 from ts_ppl.model.problem import Problem
-from ts_ppl.progress import progress
 from ts_ppl.report.trials import Method, Trials, as_method, labelled, run
-from ts_ppl.seeds import Seed, generator
+from ts_ppl.results.estimate import check_probability
 from ts_ppl.simulation import chunks
 from ts_ppl.two_stage import Estimator
 

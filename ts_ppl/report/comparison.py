@@ -10,18 +10,18 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
+from ts_ppl._core.errors import ModelError
+from ts_ppl._core.progress import progress
+from ts_ppl._core.seeds import Seed, generator
 from ts_ppl.bounds import Bound, crlb
 from ts_ppl.bounds.regularity import require_regular
-from ts_ppl.errors import ModelError
-from ts_ppl.estimate import check_probability
 from ts_ppl.inference import Posterior, mle, nuts, posterior, weighted
 from ts_ppl.model.problem import Problem
-from ts_ppl.progress import progress
 from ts_ppl.report import display, predictive
 from ts_ppl.report.outcomes import MEDIAN, Runner, doubt, rows
 from ts_ppl.report.trials import DEFAULT_LABEL, labelled
 from ts_ppl.report.verdict import Finding, findings
-from ts_ppl.seeds import Seed, generator
+from ts_ppl.results.estimate import check_probability
 from ts_ppl.two_stage import train
 
 if TYPE_CHECKING:

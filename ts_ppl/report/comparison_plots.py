@@ -16,7 +16,7 @@ import xarray as xr
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from ts_ppl.labels import entry_names, flatten
+from ts_ppl._core.labels import entry_names, flatten
 from ts_ppl.report.figures import GREY, INK, as_data_url, colours, grid, legend, plain
 from ts_ppl.report.outcomes import is_posterior
 

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ts_ppl.errors import DataError, FitError, ModelError, ReliabilityWarning
-from ts_ppl.labels import entry_names, flatten
+from ts_ppl._core.errors import DataError, FitError, ModelError, ReliabilityWarning
+from ts_ppl._core.labels import entry_names, flatten
 from ts_ppl.model.problem import Problem
 
 MEDIAN = "Weighted MMAE"

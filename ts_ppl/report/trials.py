@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ts_ppl.errors import ModelError, ReliabilityWarning
-from ts_ppl.labels import Shapes, flatten
+from ts_ppl._core.errors import ModelError, ReliabilityWarning
+from ts_ppl._core.labels import Shapes, flatten
 from ts_ppl.model.data_arguments import plain_argument
 from ts_ppl.model.problem import Problem
 from ts_ppl.report.outcomes import is_posterior

@@ -11,9 +11,9 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from ts_ppl.errors import DataError
+from ts_ppl._core.errors import DataError
 from ts_ppl.simulation.chunking import Chunk, cut
-from ts_ppl.simulation.files import checksum, write_atomically
+from ts_ppl.storage.files import checksum, write_atomically
 
 FORMAT = 1
 _KEY = "ts_ppl_cache"

@@ -8,18 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from ts_ppl.errors import ModelError
-from ts_ppl.limits import require_count, require_memory
+from ts_ppl._core.errors import ModelError
+from ts_ppl._core.limits import require_count, require_memory
+from ts_ppl._core.progress import progress
+from ts_ppl._core.seeds import Seed, entropy
+from ts_ppl._core.threads import single_blas
 from ts_ppl.model.obstacles import require_simulation
 from ts_ppl.model.problem import Problem
-from ts_ppl.progress import progress
-from ts_ppl.seeds import Seed, entropy
 from ts_ppl.simulation.chunking import Chunk, length
 from ts_ppl.simulation.identity import require_model
 from ts_ppl.simulation.runner import Runner, Work
 from ts_ppl.simulation.sampler import Sampler
 from ts_ppl.simulation.simulations import Simulations
-from ts_ppl.threads import single_blas
 
 
 def _sampler(problem: Problem, num: int, seed: Seed, given: Mapping[str, Any] | None) -> Sampler:

@@ -11,7 +11,7 @@ from ts_ppl.model.problem import Problem
 from ts_ppl.model.signature import Signature, law_parts
 from ts_ppl.simulation.boxes import black_boxes
 from ts_ppl.simulation.cache import Cache, Record
-from ts_ppl.simulation.files import checksum
+from ts_ppl.storage.files import checksum
 
 
 def require_facts(cache: Cache, topic: str, facts: Mapping[str, Any]) -> None:

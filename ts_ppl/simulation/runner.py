@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ts_ppl.limits import require_count
+from ts_ppl._core.limits import require_count
 from ts_ppl.simulation.cache import Cache, Stream
 from ts_ppl.simulation.chunking import Chunk, joined, spans
 from ts_ppl.simulation.failures import Failure

@@ -10,14 +10,14 @@ import jax
 import numpy as np
 import numpyro.distributions as dist
 
-from ts_ppl.devices import resident
+from ts_ppl._core.seeds import generator
+from ts_ppl._jax.callbacks import with_exact_callbacks
+from ts_ppl._jax.devices import resident
 from ts_ppl.distributions.black_box import BlackBox, callback_failures
-from ts_ppl.distributions.host import with_exact_callbacks
 from ts_ppl.distributions.quantiles import quantile, quantile_cost
 from ts_ppl.model.execution import unwrap
 from ts_ppl.model.problem import Problem
 from ts_ppl.model.program import Program
-from ts_ppl.seeds import generator
 from ts_ppl.simulation.boxes import ancestors, black_boxes, tracing
 from ts_ppl.simulation.chunking import Chunk, padded, spans
 from ts_ppl.simulation.failures import blame

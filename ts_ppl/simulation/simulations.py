@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ts_ppl.arrays import as_numbers
-from ts_ppl.errors import DataError
+from ts_ppl._core.arrays import as_numbers
+from ts_ppl._core.errors import DataError
 
 
 def _arrays(role: str, given: Any) -> dict[str, np.ndarray]:

@@ -18,12 +18,12 @@ from typing import Any
 import cloudpickle
 import jax
 
-from ts_ppl.errors import ModelError
+from ts_ppl._core.errors import ModelError
+from ts_ppl._core.threads import single_blas
 from ts_ppl.model.problem import Problem
 from ts_ppl.simulation.boxes import tracing
 from ts_ppl.simulation.chunking import Chunk, joined
 from ts_ppl.simulation.failures import Failure
-from ts_ppl.threads import single_blas
 
 Make = Callable[[int, int], Iterator[Chunk]]
 _IMPORTED_IN = os.getpid()

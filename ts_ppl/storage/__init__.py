@@ -1,5 +1,1 @@
-"""Estimators in files: one safetensors file each, with no pickle. docs/saving.md describes the format."""
-
-from ts_ppl.storage.files import load, save
-
-__all__ = ["load", "save"]
+"""A versioned file of tagged trees, with no pickle."""

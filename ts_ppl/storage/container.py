@@ -7,10 +7,10 @@ from typing import Any
 import safetensors
 import safetensors.numpy
 
-from ts_ppl.errors import DataError
-from ts_ppl.simulation.files import checksum, write_atomically
-from ts_ppl.storage.registry import MIGRATIONS
+from ts_ppl._core.errors import DataError
+from ts_ppl.storage.files import checksum, write_atomically
 from ts_ppl.storage.tree import Tensors
+from ts_ppl.two_stage.saving.registry import MIGRATIONS
 
 _KEY = "ts_ppl"
 _FOREIGN = "ts.load reads what estimator.save wrote."

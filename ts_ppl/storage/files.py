@@ -1,59 +1,33 @@
-"""``save`` and ``load``."""
+"""Safetensors files that appear whole or not at all, and whose damage shows."""
 
-from os import PathLike
+import hashlib
+import os
+import shutil
+import uuid
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
-from ts_ppl.errors import DataError, ModelError
-from ts_ppl.losses import Loss
-from ts_ppl.model.problem import Problem
-from ts_ppl.storage import container
-from ts_ppl.storage.recording import without_code
-from ts_ppl.storage.restoring import with_code
-from ts_ppl.storage.tree import UnstorableError, decode, encode
-from ts_ppl.two_stage.estimator import Estimator
+import numpy as np
 
 
-def save(estimator: Estimator, path: str | PathLike[str]) -> None:
-    """Write ``estimator`` to one file. If that fails, an older file at ``path`` stays as it was."""
+def checksum(text: str, tensors: Mapping[str, np.ndarray]) -> str:
+    digest = hashlib.sha256(text.encode())
+    for name, tensor in sorted(tensors.items()):
+        digest.update(f"{name} {tensor.dtype.name} {list(tensor.shape)}".encode())
+        digest.update(tensor.astype(tensor.dtype.newbyteorder("<"), copy=False).tobytes())
+    return digest.hexdigest()
+
+
+def write_atomically(target: Path, content: bytes) -> None:
+    # tempfile would make the file private, whatever the umask says.
+    draft = target.with_name(f".{uuid.uuid4().hex}.partial")
     try:
-        tree, tensors = encode(without_code(estimator))
-    except UnstorableError as failure:
-        raise ModelError(
-            f"The estimator cannot be saved without pickle: it holds {failure}. Keep settings and fitted "
-            "values as numbers, text and arrays, and use a second stage from ts.regressors."
-        ) from failure
-    container.write(Path(path), tree, tensors)
-
-
-def load(
-    path: str | PathLike[str],
-    *,
-    summary: Any = None,
-    features: Any = None,
-    problem: Problem | None = None,
-    loss: Loss | None = None,
-) -> Estimator:
-    """The estimator that ``estimator.save(path)`` wrote. Nothing in the file is imported or run.
-
-    A file holds no code, so pass any of your own that the estimator uses. It is checked against stored
-    outputs, and a ``ModelError`` says what is missing or wrong. A damaged, foreign or newer file raises
-    ``DataError``.
-
-    Args:
-        summary: Your summary functions or objects, as ``ts.train`` took them.
-        features: Your feature functions or maps, as ``ts.regressors.Linear`` took them.
-        problem: For the ``Score`` summary: the model, bound to any data of the same design.
-        loss: Your loss function. Only ``refine`` needs it.
-    """
-    if problem is not None and not isinstance(problem, Problem):
-        raise TypeError(f"problem= takes model.bind(...), not {type(problem).__name__}.")
-    tree, tensors = container.read(Path(path))
-    try:
-        stored = decode(tree, tensors)
-    except (KeyError, TypeError, ValueError) as failure:
-        raise DataError(
-            f"{path} holds a part that this release does not know ({type(failure).__name__}: {failure}). "
-            "It may come from a newer one: upgrade ts_ppl."
-        ) from failure
-    return with_code(stored, summary=summary, features=features, problem=problem, loss=loss)
+        with draft.open("xb") as file:
+            if target.exists():
+                shutil.copymode(target, draft)
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(draft, target)
+    finally:
+        draft.unlink(missing_ok=True)

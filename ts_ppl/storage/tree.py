@@ -9,7 +9,7 @@ import jax
 import numpy as np
 import pandas as pd
 
-from ts_ppl.storage.registry import CLASSES, TAGS
+from ts_ppl.two_stage.saving.registry import CLASSES, TAGS
 
 Tensors = dict[str, np.ndarray]
 

@@ -5,9 +5,9 @@ from typing import Literal, Self
 
 import numpy as np
 
-from ts_ppl.arrays import namespace
-from ts_ppl.errors import DataError
-from ts_ppl.limits import require_count
+from ts_ppl._core.arrays import namespace
+from ts_ppl._core.errors import DataError
+from ts_ppl._core.limits import require_count
 from ts_ppl.summaries.base import (
     Context,
     Encoding,

@@ -6,7 +6,7 @@ from typing import Self
 
 import numpy as np
 
-from ts_ppl.arrays import namespace
+from ts_ppl._core.arrays import namespace
 from ts_ppl.summaries.base import Encoding, TableSummary, log_spread, side_by_side
 from ts_ppl.summaries.block import Block
 

@@ -8,8 +8,8 @@ from typing import Any, ClassVar, NamedTuple, Self
 import jax
 import numpy as np
 
-from ts_ppl.arrays import as_numbers, namespace
-from ts_ppl.errors import DataError, ModelError
+from ts_ppl._core.arrays import as_numbers, namespace
+from ts_ppl._core.errors import DataError, ModelError
 from ts_ppl.summaries.block import Block, Data
 
 

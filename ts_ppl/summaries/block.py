@@ -7,8 +7,8 @@ from typing import Literal
 
 import numpy as np
 
-from ts_ppl.arrays import namespace
-from ts_ppl.domain import Domain
+from ts_ppl._core.arrays import namespace
+from ts_ppl._core.domain import Domain
 
 Data = Mapping[str, np.ndarray]
 SIZE = "\0size"  # the key of each data set's sample size, which no site's name can be mistaken for

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from scipy.special import ndtri
 
-from ts_ppl.arrays import namespace
+from ts_ppl._core.arrays import namespace
 from ts_ppl.summaries.base import Encoding, TableSummary, log_spread, side_by_side
 from ts_ppl.summaries.block import Block
 from ts_ppl.summaries.frequencies import Frequencies, equal

@@ -5,7 +5,7 @@ from typing import Self
 
 import numpy as np
 
-from ts_ppl.arrays import namespace, squash
+from ts_ppl._core.arrays import namespace, squash
 from ts_ppl.summaries.autoregressive import autocorrelations, burg
 from ts_ppl.summaries.base import Context, TableSummary, log_spread, side_by_side, standardise
 from ts_ppl.summaries.block import Block

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ts_ppl.arrays import namespace
+from ts_ppl._core.arrays import namespace
 from ts_ppl.summaries.base import TableSummary, side_by_side
 from ts_ppl.summaries.block import Block
 

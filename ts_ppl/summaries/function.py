@@ -8,8 +8,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from ts_ppl.arrays import as_numbers
-from ts_ppl.errors import ModelError
+from ts_ppl._core.arrays import as_numbers
+from ts_ppl._core.errors import ModelError
 from ts_ppl.summaries.base import Context, Part, Summary
 from ts_ppl.summaries.block import SIZE, Data
 

@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from scipy.special import ndtri
 
-from ts_ppl.arrays import namespace, squash
-from ts_ppl.descent import Schedule, Weights, dense, descend, initial_weights, perceptron
-from ts_ppl.errors import ModelError
-from ts_ppl.limits import require_count
-from ts_ppl.seeds import generator
+from ts_ppl._core.arrays import namespace, squash
+from ts_ppl._core.errors import ModelError
+from ts_ppl._core.limits import require_count
+from ts_ppl._core.seeds import generator
+from ts_ppl._jax.descent import Schedule, Weights, dense, descend, initial_weights, perceptron
 from ts_ppl.summaries.base import Context, Encoding, TableSummary, log_spread, side_by_side
 from ts_ppl.summaries.block import Block
 

@@ -5,8 +5,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from ts_ppl.arrays import as_numbers, namespace, squash
-from ts_ppl.errors import DataError, ModelError
+from ts_ppl._core.arrays import as_numbers, namespace, squash
+from ts_ppl._core.errors import DataError, ModelError
 from ts_ppl.summaries.base import (
     Context,
     TableSummary,

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from ts_ppl.arrays import namespace
-from ts_ppl.limits import require_count
+from ts_ppl._core.arrays import namespace
+from ts_ppl._core.limits import require_count
 from ts_ppl.summaries.base import Encoding, TableSummary, log_spread, side_by_side
 from ts_ppl.summaries.block import Block
 from ts_ppl.summaries.spectrum import sine_transform

@@ -6,7 +6,7 @@ from typing import Self
 import numpy as np
 import scipy
 
-from ts_ppl.arrays import namespace
+from ts_ppl._core.arrays import namespace
 from ts_ppl.summaries.base import Encoding, TableSummary, log_spread
 from ts_ppl.summaries.block import Block
 from ts_ppl.summaries.least_squares import span

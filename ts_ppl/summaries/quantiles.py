@@ -8,8 +8,8 @@ from typing import Self
 
 import numpy as np
 
-from ts_ppl.arrays import namespace, squash
-from ts_ppl.limits import require_count
+from ts_ppl._core.arrays import namespace, squash
+from ts_ppl._core.limits import require_count
 from ts_ppl.summaries.base import Context, Encoding, TableSummary, log_spread, side_by_side
 from ts_ppl.summaries.block import Block
 

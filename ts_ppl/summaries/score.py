@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ts_ppl.limits import require_count
+from ts_ppl._core.limits import require_count
 from ts_ppl.summaries.base import Context, Part, Summary
 from ts_ppl.summaries.block import Data
 

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ts_ppl.arrays import namespace
-from ts_ppl.limits import require_count
+from ts_ppl._core.arrays import namespace
+from ts_ppl._core.limits import require_count
 from ts_ppl.summaries.base import TableSummary, log_spread, side_by_side
 from ts_ppl.summaries.block import Block
 

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from ts_ppl.arrays import namespace, squash
-from ts_ppl.errors import DataError
-from ts_ppl.limits import require_count
+from ts_ppl._core.arrays import namespace, squash
+from ts_ppl._core.errors import DataError
+from ts_ppl._core.limits import require_count
 from ts_ppl.summaries.autoregressive import autocorrelations, burg
 from ts_ppl.summaries.base import Context, Encoding, TableSummary, log_spread, side_by_side, standardise
 from ts_ppl.summaries.block import Block

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ts_ppl.domain import Domain
+from ts_ppl._core.domain import Domain
 from ts_ppl.summaries.block import Block, Data
 from ts_ppl.summaries.least_squares import span
 

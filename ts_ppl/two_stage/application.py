@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from ts_ppl.labels import flatten
-from ts_ppl.limits import require_memory
-from ts_ppl.progress import progress
+from ts_ppl._core.labels import flatten
+from ts_ppl._core.limits import require_memory
+from ts_ppl._core.progress import progress
+from ts_ppl._core.threads import in_threads, single_blas
 from ts_ppl.regressors.base import Guess
 from ts_ppl.summaries.block import SIZE
-from ts_ppl.threads import in_threads, single_blas
 from ts_ppl.two_stage.data_sets import DataSets
 
 if TYPE_CHECKING:

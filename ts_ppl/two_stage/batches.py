@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from ts_ppl.errors import DataError
-from ts_ppl.model.batch import Batch, Group
+from ts_ppl._core.errors import DataError
+from ts_ppl.batching.batch import Batch, Group
 from ts_ppl.model.data_arguments import design_arguments
 from ts_ppl.two_stage.data_sets import DataSets
 from ts_ppl.two_stage.reader import Reader, SizeError

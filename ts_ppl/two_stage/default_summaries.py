@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ts_ppl.domain import Domain
+from ts_ppl._core.domain import Domain
 from ts_ppl.summaries import (
     Autoregressive,
     Frequencies,

@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ts_ppl.errors import DataError, FitError, ReliabilityWarning
-from ts_ppl.estimate import Estimate, Intervals
-from ts_ppl.labels import entry_names, flatten, unflatten
+from ts_ppl._core.errors import DataError, FitError, ReliabilityWarning
+from ts_ppl._core.labels import entry_names, flatten, unflatten
+from ts_ppl._core.seeds import Seed
+from ts_ppl.batching.batch import Batch, warn_invalid
 from ts_ppl.losses import Loss
-from ts_ppl.model.batch import Batch, warn_invalid
 from ts_ppl.model.problem import Problem
 from ts_ppl.regressors.base import Rule, Task, pieces
-from ts_ppl.seeds import Seed
+from ts_ppl.results.estimate import Estimate, Intervals
 from ts_ppl.two_stage.application import apply
 from ts_ppl.two_stage.batches import read_batch
 from ts_ppl.two_stage.calibration import Calibration
@@ -163,7 +163,7 @@ class Estimator:
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write the estimator to one file, which ``ts.load`` reads."""
-        from ts_ppl.storage import save
+        from ts_ppl.two_stage.saving.files import save
 
         save(self, path)
 

@@ -9,11 +9,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from ts_ppl.errors import DataError, ModelError, ReliabilityWarning
-from ts_ppl.labels import Shapes, unflatten
-from ts_ppl.limits import require_memory
+from ts_ppl._core.errors import DataError, ModelError, ReliabilityWarning
+from ts_ppl._core.labels import Shapes, unflatten
+from ts_ppl._core.limits import require_memory
+from ts_ppl._core.progress import progress
 from ts_ppl.losses import Loss
-from ts_ppl.progress import progress
 from ts_ppl.regressors.algebra import Scaler
 from ts_ppl.regressors.base import Examples, Inputs, Task
 from ts_ppl.simulation.chunking import Chunk, cut, length, regrouped

@@ -8,8 +8,8 @@ from itertools import permutations
 import numpy as np
 import numpyro.distributions as dist
 
+from ts_ppl._core.domain import Domain
 from ts_ppl.distributions import BlackBox
-from ts_ppl.domain import Domain
 from ts_ppl.model.problem import Problem
 from ts_ppl.model.roles import local_sites
 from ts_ppl.model.sites import Site

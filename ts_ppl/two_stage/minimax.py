@@ -4,12 +4,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from ts_ppl.errors import DataError
-from ts_ppl.labels import flatten
+from ts_ppl._core.errors import DataError
+from ts_ppl._core.labels import flatten
+from ts_ppl._core.seeds import entropy
 from ts_ppl.regressors.base import Examples, Regressor, Rule, Task
 from ts_ppl.regressors.minimax import Minimax, Outcome, Search, draw_numbers
 from ts_ppl.regressors.minimax_steps import ranks
-from ts_ppl.seeds import entropy
 from ts_ppl.simulation.chunking import joined
 from ts_ppl.two_stage.examples import Collector
 from ts_ppl.two_stage.sources import ModelSource

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ts_ppl.arrays import as_numbers
-from ts_ppl.domain import Domain
-from ts_ppl.errors import DataError
-from ts_ppl.model.batch import Batch, aligned, split
+from ts_ppl._core.arrays import as_numbers
+from ts_ppl._core.domain import Domain
+from ts_ppl._core.errors import DataError
+from ts_ppl.batching.batch import Batch, aligned, split
 from ts_ppl.model.data_arguments import plain_argument
 from ts_ppl.model.problem import Problem
 from ts_ppl.two_stage.data_sets import DataSets

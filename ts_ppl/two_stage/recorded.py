@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ts_ppl.arrays import as_numbers
+from ts_ppl._core.arrays import as_numbers
+from ts_ppl._core.errors import DataError
+from ts_ppl._core.seeds import generator
 from ts_ppl.distributions import BlackBox
-from ts_ppl.errors import DataError
-from ts_ppl.seeds import generator
 from ts_ppl.simulation import Simulations
 from ts_ppl.simulation.chunking import Chunk
 from ts_ppl.summaries.block import Block

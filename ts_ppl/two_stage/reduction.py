@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ts_ppl._core.errors import ModelError
+from ts_ppl._core.labels import flatten
 from ts_ppl.distributions.code_digest import code_digest
-from ts_ppl.errors import ModelError
-from ts_ppl.labels import flatten
 from ts_ppl.simulation.boxes import tracing
 from ts_ppl.simulation.cache import Cache, Record
 from ts_ppl.simulation.chunking import Chunk, cut, length, padded, spans

@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from scipy.special import softmax
 
+from ts_ppl._core.errors import ModelError
+from ts_ppl._core.labels import flatten, unflatten
+from ts_ppl._core.limits import require_count, require_memory
+from ts_ppl._core.seeds import Seed, entropy, generator
+from ts_ppl._core.threads import single_blas
 from ts_ppl.distributions import BlackBox
-from ts_ppl.errors import ModelError
-from ts_ppl.estimate import Estimate
-from ts_ppl.labels import flatten, unflatten
-from ts_ppl.limits import require_count, require_memory
 from ts_ppl.losses import Squared
 from ts_ppl.model.prior import from_free, to_free
 from ts_ppl.model.problem import Problem
@@ -23,9 +24,8 @@ from ts_ppl.model.roles import local_sites
 from ts_ppl.regressors.automatic import fit_automatically
 from ts_ppl.regressors.base import Examples, Inputs, Task
 from ts_ppl.regressors.linear import Linear
-from ts_ppl.seeds import Seed, entropy, generator
+from ts_ppl.results.estimate import Estimate
 from ts_ppl.simulation.runner import Runner
-from ts_ppl.threads import single_blas
 from ts_ppl.two_stage.examples import Collector, make_task
 from ts_ppl.two_stage.sources import ModelSource
 

@@ -11,13 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 import scipy
 
-from ts_ppl.errors import ModelError
+from ts_ppl._core.errors import ModelError
+from ts_ppl._core.seeds import entropy
 from ts_ppl.model.obstacles import require_likelihood
 from ts_ppl.model.prior import to_free
 from ts_ppl.model.problem import Problem
 from ts_ppl.model.program import Program
 from ts_ppl.model.roles import local_sites
-from ts_ppl.seeds import entropy
 from ts_ppl.simulation.sampler import Sampler
 from ts_ppl.summaries.block import Data
 

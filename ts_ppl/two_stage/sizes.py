@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from ts_ppl.errors import DataError, ModelError
-from ts_ppl.limits import require_memory
+from ts_ppl._core.errors import DataError, ModelError
+from ts_ppl._core.limits import require_memory
+from ts_ppl._core.seeds import entropy
 from ts_ppl.model.resizing import row_sites, site_that_reads_size
-from ts_ppl.seeds import entropy
 from ts_ppl.simulation.cache import Cache, Stream
 from ts_ppl.simulation.chunking import Chunk, joined, spans
 from ts_ppl.simulation.sampler import Sampler, uniform_order_statistics

@@ -11,17 +11,17 @@ from typing import Any, Self
 import numpy as np
 import numpyro.distributions as dist
 
-from ts_ppl.domain import Domain
-from ts_ppl.errors import ModelError
-from ts_ppl.labels import flatten
+from ts_ppl._core.domain import Domain
+from ts_ppl._core.errors import ModelError
+from ts_ppl._core.labels import flatten
+from ts_ppl._core.progress import progress
+from ts_ppl._core.seeds import entropy
 from ts_ppl.model.data_arguments import reads_data
 from ts_ppl.model.obstacles import require_simulation
 from ts_ppl.model.problem import Problem
 from ts_ppl.model.roles import local_sites
 from ts_ppl.model.sites import bounds
 from ts_ppl.model.structure import law_facts
-from ts_ppl.progress import progress
-from ts_ppl.seeds import entropy
 from ts_ppl.simulation.boxes import ancestors
 from ts_ppl.simulation.cache import Cache, Stream
 from ts_ppl.simulation.chunking import Chunk, cut, joined, length

@@ -6,8 +6,8 @@ from itertools import combinations, pairwise
 
 import numpy as np
 
-from ts_ppl.domain import Domain
-from ts_ppl.labels import Shapes, flatten, unflatten
+from ts_ppl._core.domain import Domain
+from ts_ppl._core.labels import Shapes, flatten, unflatten
 
 
 def _edge(values: np.ndarray) -> tuple[float, float] | None:

@@ -8,9 +8,11 @@ from typing import Any, Literal
 
 import numpy as np
 
-from ts_ppl.domain import Domain
-from ts_ppl.errors import DataError
-from ts_ppl.limits import require_count
+from ts_ppl._core.domain import Domain
+from ts_ppl._core.errors import DataError
+from ts_ppl._core.limits import require_count
+from ts_ppl._core.seeds import Seed, entropy
+from ts_ppl._core.threads import single_blas
 from ts_ppl.losses import Loss, resolve
 from ts_ppl.model.problem import Problem
 from ts_ppl.regressors.automatic import fit_automatically
@@ -19,10 +21,8 @@ from ts_ppl.regressors.external import External
 from ts_ppl.regressors.linear import ALL_ROWS, Linear
 from ts_ppl.regressors.minimax import Minimax
 from ts_ppl.regressors.neural import check_loss
-from ts_ppl.seeds import Seed, entropy
 from ts_ppl.simulation import Simulations
 from ts_ppl.simulation.runner import Runner
-from ts_ppl.threads import single_blas
 from ts_ppl.two_stage.default_summaries import default_parts
 from ts_ppl.two_stage.estimator import Estimator
 from ts_ppl.two_stage.examples import MOST_STREAMED, Collector, Weight, make_task, require_room

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ts_ppl.labels import entry_names
+from ts_ppl._core.labels import entry_names
 from ts_ppl.regressors.base import Guess, Inputs, Rule, Task
 from ts_ppl.regressors.frame import Frame
 

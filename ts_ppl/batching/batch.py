@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ts_ppl.errors import DataError, ReliabilityWarning
-from ts_ppl.model.columns import like
-from ts_ppl.model.group import Group
-from ts_ppl.model.grouping import Sorter
+from ts_ppl._core.errors import DataError, ReliabilityWarning
+from ts_ppl.batching.columns import like
+from ts_ppl.batching.group import Group
+from ts_ppl.batching.grouping import Sorter
+from ts_ppl.batching.splitting import aligned, split
 from ts_ppl.model.problem import Problem
-from ts_ppl.model.splitting import aligned, split
 
 __all__ = ["Batch", "Group", "aligned", "as_batch", "split", "warn_invalid"]
 

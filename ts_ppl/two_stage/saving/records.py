@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ts_ppl.errors import ModelError
+from ts_ppl._core.errors import ModelError
 from ts_ppl.summaries.block import Block
 
 

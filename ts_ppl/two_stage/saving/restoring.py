@@ -7,15 +7,15 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from ts_ppl.errors import ModelError
+from ts_ppl._core.errors import ModelError
 from ts_ppl.losses import resolve
 from ts_ppl.regressors.feature_maps import Custom, FeatureMap
-from ts_ppl.storage.recording import agree, name_of, outputs, swapped
-from ts_ppl.storage.records import FeatureRecord, LossRecord, ScoreRecord, SummaryRecord
 from ts_ppl.summaries.base import Applied, Context, TableSummary
 from ts_ppl.summaries.score import Score, ScorePart
 from ts_ppl.two_stage.estimator import Estimator
 from ts_ppl.two_stage.first_stage import attach
+from ts_ppl.two_stage.saving.recording import agree, name_of, outputs, swapped
+from ts_ppl.two_stage.saving.records import FeatureRecord, LossRecord, ScoreRecord, SummaryRecord
 from ts_ppl.two_stage.score import Scores
 
 _NO_CODE = "This estimator runs your own code, which a file does not hold."

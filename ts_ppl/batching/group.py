@@ -7,11 +7,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from ts_ppl.devices import has_accelerator
-from ts_ppl.errors import DataError
-from ts_ppl.limits import require_memory
-from ts_ppl.model.columns import SPLIT
-from ts_ppl.model.padding import PADDING, PaddedProgram
+from ts_ppl._core.errors import DataError
+from ts_ppl._core.limits import require_memory
+from ts_ppl._jax.devices import has_accelerator
+from ts_ppl.batching.columns import SPLIT
+from ts_ppl.batching.padding import PADDING, PaddedProgram
 from ts_ppl.model.problem import Problem
 from ts_ppl.model.program import Observation, Program
 

@@ -9,8 +9,8 @@ import numpy as np
 import pandas as pd
 from pandas.api.typing import DataFrameGroupBy, Resampler, SeriesGroupBy
 
-from ts_ppl.arrays import as_numbers
-from ts_ppl.errors import DataError
+from ts_ppl._core.arrays import as_numbers
+from ts_ppl._core.errors import DataError
 
 
 def _cut(values: Any, edges: list[int]) -> list[Any]:

@@ -9,10 +9,10 @@ import jax
 import numpy as np
 from numpyro import handlers
 
+from ts_ppl.batching.row_plan import Plan
+from ts_ppl.batching.row_rules import Axes, SizeMatters
 from ts_ppl.model.execution import Message
 from ts_ppl.model.program import Arrays, Density, Observation, Program
-from ts_ppl.model.row_plan import Plan
-from ts_ppl.model.row_rules import Axes, SizeMatters
 from ts_ppl.model.sites import conditionals
 
 PADDING = "<padding>"  # the input that counts the rows added to each ragged length

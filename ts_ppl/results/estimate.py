@@ -7,7 +7,7 @@ from html import escape
 import numpy as np
 import pandas as pd
 
-from ts_ppl.labels import table
+from ts_ppl._core.labels import table
 
 Intervals = dict[str, tuple[np.ndarray, np.ndarray]]
 

@@ -9,12 +9,12 @@ import jax
 import numpy as np
 import pandas as pd
 
-from ts_ppl.arrays import as_numbers
-from ts_ppl.errors import DataError, ModelError
+from ts_ppl._core.arrays import as_numbers
+from ts_ppl._core.errors import DataError, ModelError
+from ts_ppl.batching.stand_ins import SELECTIONS, Kinds, Recipe, call_with_stand_ins, follow, with_stand_ins
 from ts_ppl.model.arguments import Arguments
 from ts_ppl.model.execution import run
 from ts_ppl.model.problem import Problem, Simulator
-from ts_ppl.model.stand_ins import SELECTIONS, Kinds, Recipe, call_with_stand_ins, follow, with_stand_ins
 
 
 def _under(path: str, roots: Iterable[str]) -> bool:

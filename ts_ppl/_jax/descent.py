@@ -15,8 +15,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ts_ppl.errors import FitError
-from ts_ppl.progress import progress
+from ts_ppl._core.errors import FitError
+from ts_ppl._core.progress import progress
 
 Weights = list[Any]  # one matrix per layer; its last row is the bias
 Objective = Callable[..., Any]  # (weights, *arrays) -> scalar; hashable, so that compiled code is reused

@@ -14,7 +14,7 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Var, jaxpr_as_fun
 from jax.interpreters.partial_eval import dce_jaxpr_consts
 
-from ts_ppl.model.row_rules import SHAPE_SETTINGS, Axes, SizeMatters, treatment
+from ts_ppl.batching.row_rules import SHAPE_SETTINGS, Axes, SizeMatters, treatment
 
 # step(padding, *operands) gives the results; ``padding`` counts the added rows of each ragged length.
 Step = Callable[..., Sequence[Any]]

@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from ts_ppl.errors import DataError, ModelError
-from ts_ppl.limits import require_memory
-from ts_ppl.model.adapting import traceable, with_traced_number
-from ts_ppl.model.columns import SPLIT, columns_of
-from ts_ppl.model.group import Group
-from ts_ppl.model.padding import PaddedProgram, buckets, padded, probes, rounded_up
+from ts_ppl._core.errors import DataError, ModelError
+from ts_ppl._core.limits import require_memory
+from ts_ppl.batching.adapting import traceable, with_traced_number
+from ts_ppl.batching.columns import SPLIT, columns_of
+from ts_ppl.batching.group import Group
+from ts_ppl.batching.padding import PaddedProgram, buckets, padded, probes, rounded_up
+from ts_ppl.batching.template import Template, form
 from ts_ppl.model.problem import Problem
-from ts_ppl.model.template import Template, form
 
 
 def _alike(rows: Iterable[int], key: Callable[[int], Any]) -> list[list[int]]:

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ts_ppl.arrays import as_numbers
-from ts_ppl.limits import require_memory
+from ts_ppl._core.arrays import as_numbers
+from ts_ppl._core.limits import require_memory
+from ts_ppl.batching.splitting import Tables
+from ts_ppl.batching.stand_ins import SELECTIONS, Recipe, follow
 from ts_ppl.model.problem import Problem
-from ts_ppl.model.splitting import Tables
-from ts_ppl.model.stand_ins import SELECTIONS, Recipe, follow
 
 # By path: a stacked array, or a list of arrays and of whatever is not numeric.
 Columns = dict[str, Any]

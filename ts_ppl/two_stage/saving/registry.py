@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ts_ppl import losses, summaries
-from ts_ppl.domain import Domain
+from ts_ppl._core.domain import Domain
 from ts_ppl.model.signature import Signature
 from ts_ppl.regressors import (
     algebra,
@@ -23,7 +23,6 @@ from ts_ppl.regressors import (
     neural,
     pilot,
 )
-from ts_ppl.storage.records import FeatureRecord, LossRecord, ScoreRecord, SummaryRecord
 from ts_ppl.summaries import bands, censored, dynamics, excess_zeros, mixture, quadratic_forms
 from ts_ppl.summaries.base import Applied
 from ts_ppl.summaries.block import Block
@@ -33,6 +32,7 @@ from ts_ppl.two_stage.estimator import Estimator
 from ts_ppl.two_stage.first_stage import FirstStage
 from ts_ppl.two_stage.probes import Probes
 from ts_ppl.two_stage.reader import Reader
+from ts_ppl.two_stage.saving.records import FeatureRecord, LossRecord, ScoreRecord, SummaryRecord
 from ts_ppl.two_stage.support import Support
 from ts_ppl.two_stage.typicality import Typicality
 

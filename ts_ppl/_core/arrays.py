@@ -28,6 +28,15 @@ def namespace(array: Any) -> Any:
     return array.__array_namespace__()
 
 
+def padded_rows(start: Any, stop: Any, size: int) -> np.ndarray:
+    """``size`` row numbers: those from ``start`` up to ``stop``, then repeats of the last.
+
+    Indexing with them gives compiled code one shape, and no row that the data do not hold. ``start`` and
+    ``stop`` may be columns, for many ranges at once.
+    """
+    return np.minimum(start + np.arange(size), stop - 1)
+
+
 def squash(values: np.ndarray, knee: float = 3.0) -> np.ndarray:
     """``knee * arcsinh(values / knee)``: nearly the identity up to ``knee``, and logarithmic beyond.
 

@@ -9,17 +9,17 @@ from typing import Any
 import jax
 import numpy as np
 
-from ts_ppl.errors import ModelError
-from ts_ppl.labels import unflatten
+from ts_ppl._core.errors import ModelError
+from ts_ppl._core.labels import unflatten
 from ts_ppl.regressors.external import Fitted
 from ts_ppl.regressors.feature_maps import Custom, FeatureMap
-from ts_ppl.storage.records import FeatureRecord, LossRecord, ScoreRecord, SummaryRecord
-from ts_ppl.storage.registry import TAGS
 from ts_ppl.storage.tree import field_names
 from ts_ppl.summaries.base import Applied, Part, Summary
 from ts_ppl.summaries.function import FunctionPart
 from ts_ppl.summaries.score import ScorePart
 from ts_ppl.two_stage.estimator import Estimator
+from ts_ppl.two_stage.saving.records import FeatureRecord, LossRecord, ScoreRecord, SummaryRecord
+from ts_ppl.two_stage.saving.registry import TAGS
 from ts_ppl.two_stage.score import Scores
 
 

@@ -15,8 +15,8 @@ import numpy as np
 from jax import lax
 from jax.extend.core import ClosedJaxpr, Literal
 
-from ts_ppl.inference import elementary
-from ts_ppl.model.row_rules import ELEMENTWISE
+from ts_ppl._jax import elementary
+from ts_ppl.batching.row_rules import ELEMENTWISE
 
 _CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
 _REDUCTIONS = {"reduce_sum": lax.add, "reduce_max": lax.max}

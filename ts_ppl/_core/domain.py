@@ -4,8 +4,8 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from ts_ppl.arrays import namespace
-from ts_ppl.errors import DataError
+from ts_ppl._core.arrays import namespace
+from ts_ppl._core.errors import DataError
 
 _TINY = np.finfo(float).tiny
 _EPS = np.finfo(float).eps

@@ -1,0 +1,1 @@
+"""What every package needs: errors, seeds, labels, checks and limits."""

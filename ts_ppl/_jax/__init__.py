@@ -1,0 +1,1 @@
+"""Tools for jaxprs, and vectorised functions. Nothing here knows about models."""
