@@ -11,11 +11,12 @@ import pandas as pd
 
 from ts_ppl import losses
 from ts_ppl._core.labels import table, unflatten
+from ts_ppl._core.limits import require_probability
 from ts_ppl._core.seeds import Seed, generator
 from ts_ppl.inference.sample import Sample
 from ts_ppl.inference.target import target_shapes
 from ts_ppl.model.problem import Problem
-from ts_ppl.results.estimate import Intervals, check_probability
+from ts_ppl.results.estimate import Intervals
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -118,12 +119,12 @@ class Posterior:
 
     def quantile(self, level: float) -> dict[str, np.ndarray]:
         """The weighted quantile of each entry."""
-        check_probability(level)
+        require_probability("level", level)
         return self._quantiles(level)[0]
 
     def interval(self, prob: float = 0.9) -> Intervals:
         """The equal-tailed credible interval ``(low, high)`` of each parameter."""
-        check_probability(prob)
+        require_probability("prob", prob)
         low, high = self._quantiles((1 - prob) / 2, (1 + prob) / 2)
         return {name: (low[name], high[name]) for name in low}
 
@@ -151,7 +152,7 @@ class Posterior:
 
     def to_pandas(self, prob: float = 0.9) -> pd.DataFrame:
         """A row per parameter for one data set. For many, a row per data set and a column per parameter."""
-        check_probability(prob)
+        require_probability("prob", prob)
         median, low, high = self._quantiles(0.5, (1 - prob) / 2, (1 + prob) / 2)
         columns = {"mmse": self.mmse, "mmae": median, "sd": self.sd, "low": low, "high": high}
         frame = table(columns, target_shapes(self.problem), self.labels)

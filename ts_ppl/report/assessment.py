@@ -11,7 +11,7 @@ import pandas as pd
 
 from ts_ppl._core.errors import ModelError, ReliabilityWarning
 from ts_ppl._core.labels import Shapes, entry_names, flatten
-from ts_ppl._core.limits import require_count, require_memory
+from ts_ppl._core.limits import require_count, require_memory, require_probability
 from ts_ppl._core.progress import progress
 from ts_ppl._core.seeds import Seed, generator
 from ts_ppl.bounds.bound import crlb, rough_variances
@@ -20,7 +20,6 @@ from ts_ppl.bounds.regularity import parameters
 from ts_ppl.model.obstacles import require_simulation
 from ts_ppl.model.problem import Problem
 from ts_ppl.report.trials import Method, Trials, as_method, labelled, run
-from ts_ppl.results.estimate import check_probability
 from ts_ppl.simulation import chunks
 from ts_ppl.two_stage import Estimator
 
@@ -195,7 +194,7 @@ def assess(
     """
     require_simulation(problem)
     require_count("repeats", repeats, 2)
-    check_probability(prob)
+    require_probability("prob", prob)
     methods = {label: as_method(problem, label, e) for label, e in labelled(estimators).items()}
     if not methods:
         raise ValueError("estimators is empty. Give at least one, as in {'default': ts.train(problem)}.")

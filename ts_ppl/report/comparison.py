@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 
 from ts_ppl._core.errors import ModelError
+from ts_ppl._core.limits import require_probability
 from ts_ppl._core.progress import progress
 from ts_ppl._core.seeds import Seed, generator
 from ts_ppl.bounds import Bound, crlb
@@ -21,7 +22,6 @@ from ts_ppl.report import display, predictive
 from ts_ppl.report.outcomes import MEDIAN, Runner, doubt, rows
 from ts_ppl.report.trials import DEFAULT_LABEL, labelled
 from ts_ppl.report.verdict import Finding, findings
-from ts_ppl.results.estimate import check_probability
 from ts_ppl.two_stage import train
 
 if TYPE_CHECKING:
@@ -181,7 +181,7 @@ def compare(
         prob: The probability of the intervals.
     """
     given, rng = _checked(problem, estimators), generator(seed)
-    check_probability(prob)
+    require_probability("prob", prob)
     with progress("Comparing", (2 if estimators is None else len(given)) + 6, "steps") as bar:
         run = Runner(bar)
         if estimators is None and (trained := run(DEFAULT_LABEL, train, problem, seed=seed)) is not None:

@@ -8,15 +8,9 @@ import numpy as np
 import pandas as pd
 
 from ts_ppl._core.labels import table
+from ts_ppl._core.limits import require_probability
 
 Intervals = dict[str, tuple[np.ndarray, np.ndarray]]
-
-
-def check_probability(prob: float) -> None:
-    if not 0 < prob < 1:
-        raise ValueError(
-            f"prob must lie strictly between 0 and 1, such as 0.9 for a 90% interval, not {prob!r}."
-        )
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -42,7 +36,7 @@ class Estimate:
 
     def interval(self, prob: float = 0.9) -> Intervals:
         """``(low, high)`` for each parameter, which holds the truth with probability ``prob``."""
-        check_probability(prob)
+        require_probability("prob", prob)
         return self.limits(prob)
 
     def to_pandas(self, prob: float = 0.9) -> pd.DataFrame:
