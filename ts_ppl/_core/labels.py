@@ -1,9 +1,8 @@
-"""Names for the entries of array-valued parameters, and the tables built from them."""
+"""Names for the entries of array-valued parameters, and their values side by side."""
 
 from collections.abc import Mapping
 
 import numpy as np
-import pandas as pd
 
 Shapes = Mapping[str, tuple[int, ...]]
 
@@ -35,18 +34,3 @@ def unflatten(flat: np.ndarray, shapes: Shapes) -> dict[str, np.ndarray]:
             flat.shape[:-1] + shape
         )
     return values
-
-
-def table(
-    columns: Mapping[str, Mapping[str, np.ndarray]], shapes: Shapes, labels: pd.Index | None
-) -> pd.DataFrame:
-    """For one data set, a row per parameter and a column per statistic.
-
-    For many, a row per data set: the first statistic under each parameter's name, then ``name_statistic``.
-    """
-    names = entry_names(shapes)
-    flat = {statistic: flatten(values, shapes) for statistic, values in columns.items()}
-    if labels is None:
-        return pd.DataFrame(flat, index=pd.Index(names, name="parameter"))
-    headings = [f"{name}_{statistic}" if i else name for i, statistic in enumerate(flat) for name in names]
-    return pd.DataFrame(np.concatenate(list(flat.values()), axis=1), index=labels, columns=headings)

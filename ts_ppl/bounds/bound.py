@@ -10,18 +10,19 @@ import numpy as np
 import pandas as pd
 
 from ts_ppl._core.errors import ReliabilityWarning
-from ts_ppl._core.labels import entry_names, table, unflatten
+from ts_ppl._core.labels import entry_names, unflatten
 from ts_ppl._core.seeds import Seed, generator
 from ts_ppl.bounds.averaging import Average, average, bounded_targets
 from ts_ppl.bounds.point import Values, latent_values
 from ts_ppl.bounds.regularity import require_regular
 from ts_ppl.model.problem import Problem
+from ts_ppl.results.display import Printable, Printout, parameter_table
 
 _HEADING = "Cramér-Rao lower bound, with the Monte Carlo error of the variance."
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Bound:
+class Bound(Printable):
     """The least variance that an unbiased estimator can have, for a data set of the problem's size.
 
     Attributes:
@@ -44,14 +45,10 @@ class Bound:
 
     def to_pandas(self) -> pd.DataFrame:
         """A row for each entry of a target."""
-        shapes = {name: value.shape for name, value in self.variance.items()}
-        return table({"variance": self.variance, "sd": self.sd, "mc_error": self.mc_error}, shapes, None)
+        return parameter_table({"variance": self.variance, "sd": self.sd, "mc_error": self.mc_error})
 
-    def __repr__(self) -> str:
-        return f"{_HEADING}\n{self.to_pandas()!r}"
-
-    def _repr_html_(self) -> str:
-        return f"<p>{_HEADING}</p>{self.to_pandas().to_html(max_rows=20)}"
+    def _printout(self) -> Printout:
+        return Printout(_HEADING, self.to_pandas())
 
 
 def _labelled_fisher(problem: Problem, found: Average, first: list[str]) -> pd.DataFrame:

@@ -3,19 +3,19 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from html import escape
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 
 from ts_ppl import losses
-from ts_ppl._core.labels import table, unflatten
+from ts_ppl._core.labels import unflatten
 from ts_ppl._core.limits import require_probability
 from ts_ppl._core.seeds import Seed, generator
 from ts_ppl.inference.sample import Sample
 from ts_ppl.inference.target import target_shapes
 from ts_ppl.model.problem import Problem
+from ts_ppl.results.display import Printable, Printout, parameter_table
 from ts_ppl.results.estimate import Intervals
 
 if TYPE_CHECKING:
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Posterior:
+class Posterior(Printable):
     """The posterior of a problem's targets, as weighted draws.
 
     Estimates are dicts of arrays in each site's own shape. For a batch everything gains a leading axis, in
@@ -154,11 +154,10 @@ class Posterior:
         """A row per parameter for one data set. For many, a row per data set and a column per parameter."""
         require_probability("prob", prob)
         median, low, high = self._quantiles(0.5, (1 - prob) / 2, (1 + prob) / 2)
-        columns = {"mmse": self.mmse, "mmae": median, "sd": self.sd, "low": low, "high": high}
-        frame = table(columns, target_shapes(self.problem), self.labels)
-        for name in ("ess", "reliable", "method"):
-            frame.insert(frame.shape[1], name, getattr(self, name), allow_duplicates=True)
-        return frame
+        statistics = {"mmse": self.mmse, "mmae": median, "sd": self.sd, "low": low, "high": high}
+        return parameter_table(
+            statistics, self.labels, ess=self.ess, reliable=self.reliable, method=self.method
+        )
 
     def to_datatree(self, *, log_likelihood: bool = False) -> "xr.DataTree":
         """Equally weighted draws and the observed data, for ArviZ, with the model's plates as dimensions.
@@ -183,13 +182,6 @@ class Posterior:
             f"{self.reliable.sum():,} are reliable."
         )
 
-    def _shown(self) -> pd.DataFrame:
-        frame = self.to_pandas()
-        return frame.iloc[:, :-3] if self.labels is None else frame
-
-    def __repr__(self) -> str:
-        return f"{self._heading()}\n{self._shown()!r}"
-
-    def _repr_html_(self) -> str:
-        heading = "".join(f"<p>{escape(line)}</p>" for line in self._heading().splitlines())
-        return heading + self._shown().to_html(max_rows=20)
+    def _printout(self) -> Printout:
+        table = self.to_pandas()
+        return Printout(self._heading(), table.iloc[:, :-3] if self.labels is None else table)

@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from html import escape
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -20,6 +19,7 @@ from ts_ppl.bounds.regularity import parameters
 from ts_ppl.model.obstacles import require_simulation
 from ts_ppl.model.problem import Problem
 from ts_ppl.report.trials import Method, Trials, as_method, labelled, run
+from ts_ppl.results.display import Printable, Printout
 from ts_ppl.simulation import chunks
 from ts_ppl.two_stage import Estimator
 
@@ -42,7 +42,7 @@ _SHOWN = [
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Assessment:
+class Assessment(Printable):
     """How estimators did on simulated data.
 
     Attributes:
@@ -75,22 +75,12 @@ class Assessment:
 
         return assessment_plots.calibration(self.trials, parameters)
 
-    def _heading(self) -> str:
+    def _printout(self) -> Printout:
         repeats = f"{self.trials['repeat'].max() + 1:,} simulated data sets"
         where = "from the prior" if (self.table["point"] == "prior").all() else "at each point"
-        return " ".join(
-            [f"Assessment on {repeats} {where}, with {100 * self.prob:g}% intervals.", *self.notes]
-        )
-
-    def _shown(self) -> pd.DataFrame:
-        return self.table[_SHOWN].dropna(axis=1, how="all").set_index(_SHOWN[:3])
-
-    def __repr__(self) -> str:
-        return f"{self._heading()}\n{self._shown().to_string(float_format='{:.3g}'.format, max_rows=60)}"
-
-    def _repr_html_(self) -> str:
-        table = self._shown().to_html(float_format="{:.3g}".format, max_rows=60)
-        return f"<p>{escape(self._heading())}</p>{table}"
+        heading = f"Assessment on {repeats} {where}, with {100 * self.prob:g}% intervals."
+        table = self.table[_SHOWN].dropna(axis=1, how="all").set_index(_SHOWN[:3])
+        return Printout(" ".join([heading, *self.notes]), table, digits=3, max_rows=60)
 
 
 def _points(problem: Problem, at: Any) -> dict[Any, tuple[Any, Values]]:

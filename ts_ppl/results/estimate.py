@@ -2,19 +2,18 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from html import escape
 
 import numpy as np
 import pandas as pd
 
-from ts_ppl._core.labels import table
 from ts_ppl._core.limits import require_probability
+from ts_ppl.results.display import Printable, Printout, parameter_table
 
 Intervals = dict[str, tuple[np.ndarray, np.ndarray]]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Estimate:
+class Estimate(Printable):
     """Estimates for one data set, or for many along a leading axis.
 
     Attributes:
@@ -42,22 +41,11 @@ class Estimate:
     def to_pandas(self, prob: float = 0.9) -> pd.DataFrame:
         """A row per parameter for one data set. For many, a row per data set and a column per parameter."""
         intervals = self.interval(prob)
-        columns = {"estimate": self.point, "sd": self.sd}
-        columns |= {
-            end: {n: ends[i] for n, ends in intervals.items()} for i, end in enumerate(("low", "high"))
-        }
-        shapes = {name: np.shape(value)[self.labels is not None :] for name, value in self.point.items()}
-        frame = table(columns, shapes, self.labels)
-        frame.insert(frame.shape[1], "status", self.status, allow_duplicates=True)
-        return frame
+        low, high = ({name: ends[side] for name, ends in intervals.items()} for side in (0, 1))
+        statistics = {"estimate": self.point, "sd": self.sd, "low": low, "high": high}
+        return parameter_table(statistics, self.labels, status=self.status)
 
-    def _heading(self) -> str:
+    def _printout(self) -> Printout:
         count = "" if self.labels is None else f" for {len(self.labels):,} data sets"
         reason = f" {self.reasons[0]}" if self.labels is None and self.reasons else ""
-        return f"{self.method} estimate{count}, with 90% intervals.{reason}"
-
-    def __repr__(self) -> str:
-        return f"{self._heading()}\n{self.to_pandas()!r}"
-
-    def _repr_html_(self) -> str:
-        return f"<p>{escape(self._heading())}</p>{self.to_pandas().to_html(max_rows=20)}"
+        return Printout(f"{self.method} estimate{count}, with 90% intervals.{reason}", self.to_pandas())
