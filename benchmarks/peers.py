@@ -13,7 +13,7 @@ import numpy as np
 from harness import timed
 
 from ts_ppl.regressors.algebra import Scaler
-from ts_ppl.two_stage.default_summaries import default_parts
+from ts_ppl.summaries.defaults import default_parts
 from ts_ppl.two_stage.examples import Collector
 from ts_ppl.two_stage.first_stage import FirstStage
 from ts_ppl.two_stage.sources import ModelSource

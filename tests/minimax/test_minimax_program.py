@@ -7,7 +7,7 @@ from scipy.optimize import linprog, minimize
 
 import ts_ppl as ts
 from ts_ppl.losses import Absolute, Huber, Quantile, Squared
-from ts_ppl.regressors.minimax_program import Risks, solve
+from ts_ppl.regressors.minimax.program import Risks, solve
 
 SQUARED = Squared()
 

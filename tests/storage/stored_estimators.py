@@ -14,13 +14,13 @@ import pytest
 
 import ts_ppl as ts
 from ts_ppl.regressors import Linear, Network
-from ts_ppl.summaries import dynamics
-from ts_ppl.summaries.bands import Bands
 from ts_ppl.summaries.base import Part, TableSummary
-from ts_ppl.summaries.censored import CensoredQuantiles
-from ts_ppl.summaries.excess_zeros import ExcessZeros
-from ts_ppl.summaries.mixture import MixtureQuantiles
-from ts_ppl.summaries.quadratic_forms import QuadraticForms
+from ts_ppl.summaries.iid.censored import CensoredQuantiles
+from ts_ppl.summaries.iid.mixture import MixtureQuantiles
+from ts_ppl.summaries.regression.bands import Bands
+from ts_ppl.summaries.regression.excess_zeros import ExcessZeros
+from ts_ppl.summaries.regression.quadratic_forms import QuadraticForms
+from ts_ppl.summaries.series import dynamics
 
 COVARIATE = np.arange(24) / 8 - 1
 SEEN = np.arange(24) % 7 != 3

@@ -18,17 +18,16 @@ from ts_ppl.losses import Separable
 from ts_ppl.regressors.base import Step
 from ts_ppl.regressors.external import Fitted
 from ts_ppl.regressors.feature_maps import Custom, FeatureMap
-from ts_ppl.storage import container
 from ts_ppl.summaries.base import Part, TableSummary
 from ts_ppl.summaries.function import FunctionPart
 from ts_ppl.summaries.score import ScorePart
-from ts_ppl.two_stage.saving.registry import CLASSES, TAGS
+from ts_ppl.two_stage.saving.registry import CLASSES, FORMAT, MIGRATIONS, REGISTRY
 
 FILES = sorted(FORMATS.glob("*/*.safetensors"))
-CURRENT = FORMATS / str(container.current_format())
+CURRENT = FORMATS / str(FORMAT.version)
 NEW_FORMAT = (
-    "Saved estimators must open in every later release. Start a new format version by appending a migration "
-    "to MIGRATIONS in ts_ppl/storage/registry.py, then run tests/storage/write_format.py. See docs/saving.md."
+    "Saved estimators must open in every later release. Start a new format version: append a migration "
+    "to MIGRATIONS in ts_ppl/two_stage/saving/registry.py, then run tests/storage/write_format.py."
 )
 
 
@@ -84,7 +83,7 @@ def test_no_stored_class_has_changed_its_fields():
 
 
 def test_the_kept_files_hold_every_tag():
-    trees = json.dumps([container.read(path)[0] for path in CURRENT.glob("*.safetensors")])
+    trees = json.dumps([FORMAT.read(path)[0] for path in CURRENT.glob("*.safetensors")])
     missing = CLASSES.keys() - set(re.findall(r'"tag": "([^"]+)"', trees))
     assert not missing, "Use these in tests/storage/stored_estimators.py, and write the files again."
 
@@ -100,14 +99,14 @@ def test_every_class_that_an_estimator_can_hold_is_registered():
         and not inspect.isabstract(kind)
     }
     hold_code = {Custom, Fitted, FunctionPart, ScorePart}
-    assert held - TAGS.keys() == hold_code, f"Give each new class a tag in CLASSES. {NEW_FORMAT}"
+    assert held - REGISTRY.tags.keys() == hold_code, f"Give each new class a tag in CLASSES. {NEW_FORMAT}"
 
 
 def test_an_older_file_passes_through_the_migrations(monkeypatch, tmp_path):
     def rename(tree, tensors):
         tree["fields"]["training"]["dict"].append(["migrated", True])
 
-    monkeypatch.setattr(container, "MIGRATIONS", [*container.MIGRATIONS, rename])
+    monkeypatch.setitem(vars(FORMAT), "migrations", [*MIGRATIONS, rename])
     estimator = ts.load(CURRENT / "paper.safetensors")
     assert estimator.training.pop("migrated")
     estimator.save(tmp_path / "new")

@@ -18,8 +18,7 @@ from write_format import FORMATS
 
 import ts_ppl as ts
 from ts_ppl.regressors import Linear
-from ts_ppl.storage import container
-from ts_ppl.storage.tree import decode, encode
+from ts_ppl.two_stage.saving.registry import FORMAT, REGISTRY
 
 KEPT = FORMATS / "1"
 
@@ -50,9 +49,9 @@ def test_results_keep_every_bit(name, path):
 
 
 def through_json(value):
-    tree, tensors = encode(value)
+    tree, tensors = REGISTRY.encode(value)
     tensors = safetensors.numpy.load(safetensors.numpy.save(tensors))
-    return decode(json.loads(json.dumps(tree, allow_nan=False)), tensors)
+    return REGISTRY.decode(json.loads(json.dumps(tree, allow_nan=False)), tensors)
 
 
 def test_plain_values_keep_their_types_and_order():
@@ -209,6 +208,6 @@ def test_foreign_files_are_refused(content, path):
 
 
 def test_a_name_in_a_file_is_never_looked_up_outside_the_registry(path):
-    container.write(path, {"tag": "collections.OrderedDict", "fields": {}}, {})
+    FORMAT.write(path, {"tag": "collections.OrderedDict", "fields": {}}, {})
     with pytest.raises(ts.DataError, match=r"does not know .*OrderedDict"):
         ts.load(path)

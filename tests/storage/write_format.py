@@ -12,15 +12,13 @@ import numpy as np
 from stored_estimators import TRAINERS, needs, new_data, results
 
 import ts_ppl as ts
-from ts_ppl.storage.container import current_format
-from ts_ppl.storage.tree import field_names
-from ts_ppl.two_stage.saving.registry import CLASSES
+from ts_ppl.two_stage.saving.registry import CLASSES, FORMAT, REGISTRY
 
 FORMATS = Path(__file__).parent / "formats"
 
 
 def stored_fields():
-    return {tag: sorted(field_names(kind)) for tag, kind in sorted(CLASSES.items())}
+    return {tag: sorted(REGISTRY.fields(kind)) for tag, kind in sorted(CLASSES.items())}
 
 
 def main():
@@ -28,7 +26,7 @@ def main():
     parser.add_argument(
         "--replace", action="store_true", help="only for a format that no release has written"
     )
-    folder = FORMATS / str(current_format())
+    folder = FORMATS / str(FORMAT.version)
     if not parser.parse_args().replace and folder.exists():
         parser.error(f"{folder} exists. Add a migration for a new format, or pass --replace.")
     folder.mkdir(parents=True, exist_ok=True)

@@ -7,12 +7,12 @@ import scipy
 
 from ts_ppl import summaries
 from ts_ppl._core.domain import Domain
-from ts_ppl.summaries import dynamics
 from ts_ppl.summaries.base import Context
 from ts_ppl.summaries.block import Block
-from ts_ppl.summaries.censored import CensoredQuantiles
-from ts_ppl.summaries.least_squares import span
-from ts_ppl.summaries.spectrum import sine_transform
+from ts_ppl.summaries.iid.censored import CensoredQuantiles
+from ts_ppl.summaries.regression.least_squares import span
+from ts_ppl.summaries.series import dynamics
+from ts_ppl.summaries.series.spectrum import sine_transform
 
 ROWS = 60
 RNG = np.random.default_rng(0)

@@ -5,7 +5,7 @@ from statsmodels.regression.linear_model import burg, yule_walker
 
 import ts_ppl as ts
 from ts_ppl._core.domain import Domain
-from ts_ppl.summaries.autoregressive import memory
+from ts_ppl.summaries.series.autoregressive import memory
 
 SEEDS = range(5)
 

@@ -11,10 +11,10 @@ from numpyro.contrib.control_flow import scan
 from scipy import special, stats
 
 import ts_ppl as ts
-from ts_ppl.summaries.bands import Bands
 from ts_ppl.summaries.block import Block
-from ts_ppl.summaries.excess_zeros import ExcessZeros
-from ts_ppl.summaries.quadratic_forms import QuadraticForms
+from ts_ppl.summaries.regression.bands import Bands
+from ts_ppl.summaries.regression.excess_zeros import ExcessZeros
+from ts_ppl.summaries.regression.quadratic_forms import QuadraticForms
 
 RNG = np.random.default_rng(0)
 X, SEEN = RNG.normal(size=40), RNG.random(40) < 0.7

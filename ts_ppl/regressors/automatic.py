@@ -6,9 +6,9 @@ from dataclasses import replace
 import numpy as np
 
 from ts_ppl.regressors.base import Rule, Task
-from ts_ppl.regressors.correction import completed, corrected
-from ts_ppl.regressors.network import Network
-from ts_ppl.regressors.neural import with_decision
+from ts_ppl.regressors.linear.correction import completed, corrected
+from ts_ppl.regressors.network.regressor import Network
+from ts_ppl.regressors.network.steps import with_decision
 from ts_ppl.regressors.pilot import fit_pilot
 
 _NO_GAIN, _NEGLIGIBLE_GAIN = 0.003, 0.02

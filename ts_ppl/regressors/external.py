@@ -9,7 +9,7 @@ import numpy as np
 from ts_ppl.losses import Squared
 from ts_ppl.regressors.algebra import LeastSquares, fit_log_scale, with_intercept
 from ts_ppl.regressors.base import Guess, Inputs, Regressor, Rule, Step, Task
-from ts_ppl.regressors.neural import Encoder
+from ts_ppl.regressors.network.steps import Encoder
 from ts_ppl.regressors.pilot import fit_pilot
 
 

@@ -9,8 +9,6 @@ import jax
 import numpy as np
 import pandas as pd
 
-from ts_ppl.two_stage.saving.registry import CLASSES, TAGS
-
 Tensors = dict[str, np.ndarray]
 
 
@@ -18,70 +16,81 @@ class UnstorableError(TypeError):
     """A value is neither plain data nor of a registered class."""
 
 
-def field_names(kind: Any) -> list[str]:
-    return list(getattr(kind, "_fields", None) or [field.name for field in dataclasses.fields(kind)])
+class Registry:
+    """The dataclasses and named tuples that a tree may hold, by tag.
 
+    ``stored_names`` gives, by class and field, the name in files of a field that has since been renamed.
+    """
 
-def encode(root: Any) -> tuple[Any, Tensors]:
-    tensors: Tensors = {}
-    names: dict[tuple[str, tuple[int, ...], bytes], str] = {}
+    def __init__(self, classes: Mapping[str, type], stored_names: Mapping[type, Mapping[str, str]]):
+        self.classes, self.stored_names = classes, stored_names
+        self.tags = {kind: tag for tag, kind in classes.items()}
 
-    def array(values: np.ndarray) -> dict[str, Any]:
-        if values.dtype.kind not in "biuf" or values.dtype.itemsize > 8:
-            raise UnstorableError(f"an array of {values.dtype}")
-        distinct = np.ascontiguousarray(values[_unrepeated(values)], values.dtype.newbyteorder("="))
-        name = names.setdefault((distinct.dtype.str, distinct.shape, distinct.tobytes()), str(len(names)))
-        tensors[name] = distinct
-        # The order of a product's sums follows the layout in memory, and so does its last bit.
-        return {"tensor": name, "shape": list(values.shape), "strides": list(values.strides)}
+    def fields(self, kind: Any) -> dict[str, str]:
+        """The names of a class's fields, by their names in files."""
+        names = getattr(kind, "_fields", None) or [field.name for field in dataclasses.fields(kind)]
+        return {self.stored_names.get(kind, {}).get(name, name): name for name in names}
 
-    def node(value: Any) -> Any:
-        if type(value) in TAGS:
-            fields = {name: node(getattr(value, name)) for name in field_names(type(value))}
-            return {"tag": TAGS[type(value)], "fields": fields}
-        if value is None or isinstance(value, str) or type(value) in (bool, int):
-            return value
-        if type(value) is float:
-            return value if math.isfinite(value) else {"float": str(value)}
-        if type(value) is list:
-            return [node(item) for item in value]
-        if type(value) is tuple:
-            return {"tuple": [node(item) for item in value]}
-        if isinstance(value, Mapping):
-            return {"dict": [[node(key), node(item)] for key, item in value.items()]}
-        if isinstance(value, np.generic):
-            return {"scalar": array(np.asarray(value))}
-        if isinstance(value, jax.Array):
-            return {"jax": array(np.asarray(value))}
-        if isinstance(value, np.ndarray | range | pd.Series | pd.Index):
-            return array(np.asarray(value))
-        raise UnstorableError(f"an object of class {type(value).__name__}")
+    def encode(self, root: Any) -> tuple[Any, Tensors]:
+        tensors: Tensors = {}
+        names: dict[tuple[str, tuple[int, ...], bytes], str] = {}
 
-    return node(root), tensors
+        def array(values: np.ndarray) -> dict[str, Any]:
+            if values.dtype.kind not in "biuf" or values.dtype.itemsize > 8:
+                raise UnstorableError(f"an array of {values.dtype}")
+            distinct = np.ascontiguousarray(values[_unrepeated(values)], values.dtype.newbyteorder("="))
+            name = names.setdefault((distinct.dtype.str, distinct.shape, distinct.tobytes()), str(len(names)))
+            tensors[name] = distinct
+            # The order of a product's sums follows the layout in memory, and so does its last bit.
+            return {"tensor": name, "shape": list(values.shape), "strides": list(values.strides)}
 
+        def node(value: Any) -> Any:
+            if type(value) in self.tags:
+                fields = {key: node(getattr(value, name)) for key, name in self.fields(type(value)).items()}
+                return {"tag": self.tags[type(value)], "fields": fields}
+            if value is None or isinstance(value, str) or type(value) in (bool, int):
+                return value
+            if type(value) is float:
+                return value if math.isfinite(value) else {"float": str(value)}
+            if type(value) is list:
+                return [node(item) for item in value]
+            if type(value) is tuple:
+                return {"tuple": [node(item) for item in value]}
+            if isinstance(value, Mapping):
+                return {"dict": [[node(key), node(item)] for key, item in value.items()]}
+            if isinstance(value, np.generic):
+                return {"scalar": array(np.asarray(value))}
+            if isinstance(value, jax.Array):
+                return {"jax": array(np.asarray(value))}
+            if isinstance(value, np.ndarray | range | pd.Series | pd.Index):
+                return array(np.asarray(value))
+            raise UnstorableError(f"an object of class {type(value).__name__}")
 
-def decode(node: Any, tensors: Tensors) -> Any:
-    match node:
-        case list():
-            return [decode(item, tensors) for item in node]
-        case {"tag": tag, "fields": fields}:
-            return CLASSES[tag](**{name: decode(item, tensors) for name, item in fields.items()})
-        case {"float": text}:
-            return float(text)
-        case {"tuple": items}:
-            return tuple(decode(items, tensors))
-        case {"dict": pairs}:
-            return dict(decode(pairs, tensors))
-        case {"scalar": values}:
-            return decode(values, tensors)[()]
-        case {"jax": values}:
-            with jax.enable_x64(True):
-                return jax.device_put(decode(values, tensors))
-        case {"tensor": name, "shape": shape, "strides": strides}:
-            return _laid_out(tensors[name], shape, strides)
-        case dict():
-            raise ValueError(f"unknown entry {list(node)}")
-    return node
+        return node(root), tensors
+
+    def decode(self, node: Any, tensors: Tensors) -> Any:
+        match node:
+            case list():
+                return [self.decode(item, tensors) for item in node]
+            case {"tag": tag, "fields": fields}:
+                names = self.fields(kind := self.classes[tag])
+                return kind(**{names[key]: self.decode(item, tensors) for key, item in fields.items()})
+            case {"float": text}:
+                return float(text)
+            case {"tuple": items}:
+                return tuple(self.decode(items, tensors))
+            case {"dict": pairs}:
+                return dict(self.decode(pairs, tensors))
+            case {"scalar": values}:
+                return self.decode(values, tensors)[()]
+            case {"jax": values}:
+                with jax.enable_x64(True):
+                    return jax.device_put(self.decode(values, tensors))
+            case {"tensor": name, "shape": shape, "strides": strides}:
+                return _laid_out(tensors[name], shape, strides)
+            case dict():
+                raise ValueError(f"unknown entry {list(node)}")
+        return node
 
 
 def _unrepeated(values: np.ndarray) -> tuple[Any, ...]:
@@ -95,6 +104,6 @@ def _laid_out(distinct: np.ndarray, shape: list[int], strides: list[int]) -> np.
     reaches = [(length - 1) * stride for length, stride in zip(shape, strides, strict=True)]
     memory = np.empty(sum(map(abs, reaches)) // distinct.itemsize + 2, distinct.dtype)
     values = np.ndarray(shape, distinct.dtype, memory, -sum(min(reach, 0) for reach in reaches), strides)
-    own = values[_unrepeated(values)]
-    own[...] = distinct.reshape(own.shape)
+    unrepeated = values[_unrepeated(values)]
+    unrepeated[...] = distinct.reshape(unrepeated.shape)
     return values

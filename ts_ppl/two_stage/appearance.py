@@ -6,7 +6,7 @@ import numpy as np
 
 from ts_ppl._core.domain import Domain
 from ts_ppl.summaries.block import Block, Data
-from ts_ppl.summaries.least_squares import span
+from ts_ppl.summaries.regression.least_squares import span
 
 
 def apparent_domains(sample: Data, data: Data) -> dict[str, Domain]:

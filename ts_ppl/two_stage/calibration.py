@@ -7,7 +7,7 @@ from scipy.special import ndtri
 
 from ts_ppl.regressors.algebra import LeastSquares, fit_log_scale
 from ts_ppl.regressors.base import Examples, Guess, Rule, Task
-from ts_ppl.regressors.frame import Chart
+from ts_ppl.regressors.coordinates import Chart
 
 _LEVELS = 1001
 

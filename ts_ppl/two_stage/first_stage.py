@@ -12,7 +12,7 @@ from ts_ppl.regressors.base import Inputs
 from ts_ppl.summaries.base import Applied, Context, Part, Summary, side_by_side
 from ts_ppl.summaries.block import SIZE, Data
 from ts_ppl.summaries.function import Function
-from ts_ppl.summaries.quantiles import Quantiles
+from ts_ppl.summaries.iid.quantiles import Quantiles
 
 # By site: the sample size, and the order statistics that stand in for the sample.
 Ranks = Mapping[str, tuple[int, np.ndarray]]

@@ -16,7 +16,7 @@ from ts_ppl.model.sites import Site
 from ts_ppl.model.structure import are_exchangeable, covariances, curves, law_facts, parameters_at
 from ts_ppl.simulation.boxes import black_boxes
 from ts_ppl.summaries.block import Block, Data
-from ts_ppl.summaries.least_squares import span
+from ts_ppl.summaries.regression.least_squares import span
 from ts_ppl.two_stage.appearance import apparent_domains, with_apparent_kind
 
 _NOISE_FIELDS = ("scale:", "variance:", "covariance", "scale_tril:")

@@ -8,8 +8,8 @@ from ts_ppl._core.errors import DataError
 from ts_ppl._core.labels import flatten
 from ts_ppl._core.seeds import entropy
 from ts_ppl.regressors.base import Examples, Regressor, Rule, Task
-from ts_ppl.regressors.minimax import Minimax, Outcome, Search, draw_numbers
-from ts_ppl.regressors.minimax_steps import ranks
+from ts_ppl.regressors.minimax.search import Minimax, Outcome, Search, draw_numbers
+from ts_ppl.regressors.minimax.steps import ranks
 from ts_ppl.simulation.chunking import joined
 from ts_ppl.two_stage.examples import Collector
 from ts_ppl.two_stage.sources import ModelSource

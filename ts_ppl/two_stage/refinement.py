@@ -23,7 +23,7 @@ from ts_ppl.model.resizing import sample_size
 from ts_ppl.model.roles import local_sites
 from ts_ppl.regressors.automatic import fit_automatically
 from ts_ppl.regressors.base import Examples, Inputs, Task
-from ts_ppl.regressors.linear import Linear
+from ts_ppl.regressors.linear.regressor import Linear
 from ts_ppl.results.estimate import Estimate
 from ts_ppl.simulation.runner import Runner
 from ts_ppl.two_stage.examples import Collector, make_task

@@ -18,12 +18,12 @@ from ts_ppl.model.problem import Problem
 from ts_ppl.regressors.automatic import fit_automatically
 from ts_ppl.regressors.base import Examples, Regressor, Rule, Task
 from ts_ppl.regressors.external import External
-from ts_ppl.regressors.linear import ALL_ROWS, Linear
-from ts_ppl.regressors.minimax import Minimax
-from ts_ppl.regressors.neural import check_loss
+from ts_ppl.regressors.linear.regressor import ALL_ROWS, Linear
+from ts_ppl.regressors.minimax.search import Minimax
+from ts_ppl.regressors.network.steps import check_loss
 from ts_ppl.simulation import Simulations
 from ts_ppl.simulation.runner import Runner
-from ts_ppl.two_stage.default_summaries import default_parts
+from ts_ppl.summaries.defaults import default_parts
 from ts_ppl.two_stage.estimator import Estimator
 from ts_ppl.two_stage.examples import MOST_STREAMED, Collector, Weight, make_task, require_room
 from ts_ppl.two_stage.first_stage import FirstStage, Sizes, attach

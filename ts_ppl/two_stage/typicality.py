@@ -6,7 +6,7 @@ import numpy as np
 
 from ts_ppl._core.labels import entry_names
 from ts_ppl.regressors.base import Guess, Inputs, Rule, Task
-from ts_ppl.regressors.frame import Frame
+from ts_ppl.regressors.coordinates import Frame
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,26 +4,25 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from ts_ppl._core.errors import DataError, ModelError
+from ts_ppl._core.errors import ModelError
 from ts_ppl.losses import Loss
 from ts_ppl.model.problem import Problem
-from ts_ppl.storage import container
-from ts_ppl.storage.tree import UnstorableError, decode, encode
+from ts_ppl.storage.tree import UnstorableError
 from ts_ppl.two_stage.estimator import Estimator
 from ts_ppl.two_stage.saving.recording import without_code
+from ts_ppl.two_stage.saving.registry import FORMAT
 from ts_ppl.two_stage.saving.restoring import with_code
 
 
 def save(estimator: Estimator, path: str | PathLike[str]) -> None:
     """Write ``estimator`` to one file. If that fails, an older file at ``path`` stays as it was."""
     try:
-        tree, tensors = encode(without_code(estimator))
+        FORMAT.save(Path(path), without_code(estimator))
     except UnstorableError as failure:
         raise ModelError(
             f"The estimator cannot be saved without pickle: it holds {failure}. Keep settings and fitted "
             "values as numbers, text and arrays, and use a second stage from ts.regressors."
         ) from failure
-    container.write(Path(path), tree, tensors)
 
 
 def load(
@@ -48,12 +47,5 @@ def load(
     """
     if problem is not None and not isinstance(problem, Problem):
         raise TypeError(f"problem= takes model.bind(...), not {type(problem).__name__}.")
-    tree, tensors = container.read(Path(path))
-    try:
-        stored = decode(tree, tensors)
-    except (KeyError, TypeError, ValueError) as failure:
-        raise DataError(
-            f"{path} holds a part that this release does not know ({type(failure).__name__}: {failure}). "
-            "It may come from a newer one: upgrade ts_ppl."
-        ) from failure
+    stored = FORMAT.load(Path(path))
     return with_code(stored, summary=summary, features=features, problem=problem, loss=loss)

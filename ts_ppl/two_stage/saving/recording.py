@@ -13,13 +13,12 @@ from ts_ppl._core.errors import ModelError
 from ts_ppl._core.labels import unflatten
 from ts_ppl.regressors.external import Fitted
 from ts_ppl.regressors.feature_maps import Custom, FeatureMap
-from ts_ppl.storage.tree import field_names
 from ts_ppl.summaries.base import Applied, Part, Summary
 from ts_ppl.summaries.function import FunctionPart
 from ts_ppl.summaries.score import ScorePart
 from ts_ppl.two_stage.estimator import Estimator
 from ts_ppl.two_stage.saving.records import FeatureRecord, LossRecord, ScoreRecord, SummaryRecord
-from ts_ppl.two_stage.saving.registry import TAGS
+from ts_ppl.two_stage.saving.registry import REGISTRY
 from ts_ppl.two_stage.score import Scores
 
 
@@ -66,9 +65,9 @@ def swapped(estimator: Estimator, swap: Callable[[Any], Any]) -> Estimator:
             new = swap(value)
             if new is value and type(value) is tuple:
                 new = tuple(map(visit, value))
-            elif new is value and type(value) in TAGS and dataclasses.is_dataclass(value):
+            elif new is value and type(value) in REGISTRY.tags and dataclasses.is_dataclass(value):
                 kind: Any = type(value)
-                new = kind(**{name: visit(getattr(value, name)) for name in field_names(kind)})
+                new = kind(**{name: visit(getattr(value, name)) for name in REGISTRY.fields(kind).values()})
             done[id(value)] = new
         return done[id(value)]
 
@@ -77,7 +76,7 @@ def swapped(estimator: Estimator, swap: Callable[[Any], Any]) -> Estimator:
 
 def without_code(estimator: Estimator) -> Estimator:
     reader, loss = estimator.reader, estimator.loss
-    if type(loss) not in TAGS:
+    if type(loss) not in REGISTRY.tags:
         loss = LossRecord(name_of(loss), outputs(loss, estimator))
     return replace(
         swapped(estimator, functools.partial(_record, estimator)),
@@ -94,7 +93,7 @@ def _record(estimator: Estimator, value: Any) -> Any:
             "yourself, for use with the same library versions."
         )
     owner = value.summary if isinstance(value, Applied) else value
-    if type(owner) in TAGS or not isinstance(value, Part | FeatureMap):
+    if type(owner) in REGISTRY.tags or not isinstance(value, Part | FeatureMap):
         return value
     found = outputs(value, estimator)
     if isinstance(value, ScorePart) and isinstance(value.score, Scores):
@@ -117,7 +116,7 @@ def _state(owner: Any) -> dict[str, Any]:
         name: value
         for name, value in attributes.items()
         if not any(
-            type(leaf) not in TAGS and (callable(leaf) or isinstance(leaf, Summary))
+            type(leaf) not in REGISTRY.tags and (callable(leaf) or isinstance(leaf, Summary))
             for leaf in jax.tree.leaves(value)
         )
     }

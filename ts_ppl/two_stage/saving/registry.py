@@ -4,28 +4,20 @@ A tag never changes, whatever becomes of its class's name or module. A class's f
 a change to them, or to what they mean, needs a new format: append a migration.
 """
 
-from collections.abc import Callable
-from typing import Any
-
-import numpy as np
-
 from ts_ppl import losses, summaries
 from ts_ppl._core.domain import Domain
 from ts_ppl.model.signature import Signature
-from ts_ppl.regressors import (
-    algebra,
-    base,
-    correction,
-    feature_maps,
-    frame,
-    links,
-    minimax_steps,
-    neural,
-    pilot,
-)
-from ts_ppl.summaries import bands, censored, dynamics, excess_zeros, mixture, quadratic_forms
+from ts_ppl.regressors import algebra, base, coordinates, feature_maps, links, pilot
+from ts_ppl.regressors.linear.correction import Correction
+from ts_ppl.regressors.minimax.steps import Refit, Shift
+from ts_ppl.regressors.network.steps import Encoder, Neural
+from ts_ppl.storage.container import FileFormat, Migration
+from ts_ppl.storage.tree import Registry
 from ts_ppl.summaries.base import Applied
 from ts_ppl.summaries.block import Block
+from ts_ppl.summaries.iid import censored, mixture
+from ts_ppl.summaries.regression import bands, excess_zeros, quadratic_forms
+from ts_ppl.summaries.series import dynamics
 from ts_ppl.two_stage.calibration import Calibration
 from ts_ppl.two_stage.design import Design
 from ts_ppl.two_stage.estimator import Estimator
@@ -37,7 +29,7 @@ from ts_ppl.two_stage.support import Support
 from ts_ppl.two_stage.typicality import Typicality
 
 # Entry i turns the tree and the tensors of format i + 1 into those of format i + 2, in place.
-MIGRATIONS: list[Callable[[dict[str, Any], dict[str, np.ndarray]], None]] = []
+MIGRATIONS: list[Migration] = []
 
 CLASSES: dict[str, type] = {
     "estimator": Estimator,
@@ -75,15 +67,15 @@ CLASSES: dict[str, type] = {
     "summary.volatility": summaries.Volatility,
     "rule": base.Rule,
     "step.pilot": pilot.Pilot,
-    "step.correction": correction.Correction,
-    "step.network": neural.Neural,
-    "step.minimax_refit": minimax_steps.Refit,
-    "step.minimax_shift": minimax_steps.Shift,
-    "chart": frame.Chart,
+    "step.correction": Correction,
+    "step.network": Neural,
+    "step.minimax_refit": Refit,
+    "step.minimax_shift": Shift,
+    "chart": coordinates.Chart,
     "components": feature_maps.Components,
-    "encoder": neural.Encoder,
+    "encoder": Encoder,
     "error_scale": pilot.ErrorScale,
-    "frame": frame.Frame,
+    "frame": coordinates.Frame,
     "link": links.Link,
     "scaler": algebra.Scaler,
     "features.encoded": feature_maps.Encoded,
@@ -101,4 +93,8 @@ CLASSES: dict[str, type] = {
     "user.score": ScoreRecord,
     "user.summary": SummaryRecord,
 }
-TAGS = {kind: tag for tag, kind in CLASSES.items()}
+# Fields that files hold under another name.
+_STORED_NAMES: dict[type, dict[str, str]] = {}
+
+REGISTRY = Registry(CLASSES, _STORED_NAMES)
+FORMAT = FileFormat("estimator", REGISTRY, MIGRATIONS)

@@ -9,9 +9,9 @@ from ts_ppl._core.labels import entry_names
 from ts_ppl.losses import Huber, Loss, Quantile, Separable, Squared
 from ts_ppl.regressors.algebra import LeastSquares, highest_degree, polynomials
 from ts_ppl.regressors.base import Examples, Guess, Regressor, Rule, Task
-from ts_ppl.regressors.linear import Linear
-from ts_ppl.regressors.minimax_program import Risks, solve
-from ts_ppl.regressors.minimax_steps import Family, Refit, Shift, ranks, typical_loss, with_coefficients
+from ts_ppl.regressors.linear.regressor import Linear
+from ts_ppl.regressors.minimax.program import Risks, solve
+from ts_ppl.regressors.minimax.steps import Family, Refit, Shift, ranks, typical_loss, with_coefficients
 
 _CELL_SIZE, _MOST_CELLS = 600, 100
 

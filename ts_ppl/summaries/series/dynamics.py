@@ -6,10 +6,10 @@ from typing import Self
 import numpy as np
 
 from ts_ppl._core.arrays import namespace, squash
-from ts_ppl.summaries.autoregressive import autocorrelations, burg
 from ts_ppl.summaries.base import Context, TableSummary, log_spread, side_by_side, standardise
 from ts_ppl.summaries.block import Block
-from ts_ppl.summaries.least_squares import span
+from ts_ppl.summaries.regression.least_squares import span
+from ts_ppl.summaries.series.autoregressive import autocorrelations, burg
 
 
 def _residuals(table: np.ndarray, block: Block, order: int) -> tuple[np.ndarray, np.ndarray]:

@@ -8,8 +8,8 @@ from scipy.special import ndtri
 from ts_ppl._core.arrays import namespace
 from ts_ppl.summaries.base import Encoding, TableSummary, log_spread, side_by_side
 from ts_ppl.summaries.block import Block
-from ts_ppl.summaries.frequencies import Frequencies, equal
-from ts_ppl.summaries.quantiles import Quantiles, masses
+from ts_ppl.summaries.iid.frequencies import Frequencies, equal
+from ts_ppl.summaries.iid.quantiles import Quantiles, masses
 
 _LEVELS = (1 - np.cos(np.linspace(0, np.pi, 25))) / 2
 

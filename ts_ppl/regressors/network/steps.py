@@ -15,7 +15,7 @@ from ts_ppl._jax.descent import Objective, Schedule, Weights, dense, descend, in
 from ts_ppl.losses import Loss, Separable, Squared
 from ts_ppl.regressors.algebra import Scaler
 from ts_ppl.regressors.base import Examples, Guess, Inputs, Rule, Step, Task, pieces
-from ts_ppl.regressors.frame import Chart
+from ts_ppl.regressors.coordinates import Chart
 
 
 def _outputs(weights: Weights, features: Any, xp: Any) -> Any:

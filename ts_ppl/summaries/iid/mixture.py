@@ -6,7 +6,7 @@ import numpy as np
 
 from ts_ppl.summaries.base import Encoding
 from ts_ppl.summaries.block import Block
-from ts_ppl.summaries.quantiles import Quantiles, masses
+from ts_ppl.summaries.iid.quantiles import Quantiles, masses
 
 _TRIAL_STEPS, _FINAL_STEPS = 4, 8
 

@@ -9,7 +9,7 @@ from ts_ppl._core.arrays import namespace
 from ts_ppl._core.limits import require_count
 from ts_ppl.summaries.base import Encoding, TableSummary, log_spread, side_by_side
 from ts_ppl.summaries.block import Block
-from ts_ppl.summaries.spectrum import sine_transform
+from ts_ppl.summaries.series.spectrum import sine_transform
 
 _NOISE_FLOORS = (1e-4, 1e-3, 1e-2)
 

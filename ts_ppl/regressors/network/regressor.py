@@ -8,7 +8,7 @@ import numpy as np
 from ts_ppl._core.limits import require_count
 from ts_ppl._jax.descent import Schedule
 from ts_ppl.regressors.base import Regressor, Rule, Task
-from ts_ppl.regressors.neural import with_decision, with_network
+from ts_ppl.regressors.network.steps import with_decision, with_network
 from ts_ppl.regressors.pilot import fit_pilot
 
 

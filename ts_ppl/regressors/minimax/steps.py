@@ -9,7 +9,7 @@ import numpy as np
 from ts_ppl.losses import Separable
 from ts_ppl.regressors.algebra import with_intercept
 from ts_ppl.regressors.base import ERROR_LIMIT, Examples, Guess, Inputs, Step, Task
-from ts_ppl.regressors.minimax_program import Risks
+from ts_ppl.regressors.minimax.program import Risks
 from ts_ppl.regressors.pilot import Pilot
 
 _KNOTS, _MOST_COUPLED, _TINY = 12, 12, 1e-100

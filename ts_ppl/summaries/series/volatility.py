@@ -8,9 +8,9 @@ import numpy as np
 from ts_ppl._core.arrays import namespace, squash
 from ts_ppl._core.errors import DataError
 from ts_ppl._core.limits import require_count
-from ts_ppl.summaries.autoregressive import autocorrelations, burg
 from ts_ppl.summaries.base import Context, Encoding, TableSummary, log_spread, side_by_side, standardise
 from ts_ppl.summaries.block import Block
+from ts_ppl.summaries.series.autoregressive import autocorrelations, burg
 
 _STEPS, _STRIDE, _MOST_LAGS = 6, 16, 3
 _NORMAL_SIZE = (2 / np.pi) ** 0.5  # the mean absolute value of a standard normal

@@ -17,7 +17,7 @@ from ts_ppl.summaries.base import (
     standardise,
 )
 from ts_ppl.summaries.block import Block
-from ts_ppl.summaries.frequencies import equal
+from ts_ppl.summaries.iid.frequencies import equal
 
 _LEVELS = np.array([0.0, 0.02, 0.1, 0.25, 0.5, 0.75, 0.9, 0.98, 1.0])
 

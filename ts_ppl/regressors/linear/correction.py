@@ -14,7 +14,7 @@ from ts_ppl.regressors.algebra import (
     scale_solver,
 )
 from ts_ppl.regressors.base import ERROR_LIMIT, Guess, Inputs, Rule, Step, Task
-from ts_ppl.regressors.frame import Frame, Local
+from ts_ppl.regressors.coordinates import Frame, Local
 from ts_ppl.regressors.links import Link
 
 _RIDGES = [1e-5, 1e-3, 0.01, 0.05, 0.2, 1.0, 5.0, 1e30]

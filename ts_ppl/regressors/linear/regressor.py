@@ -11,12 +11,12 @@ from ts_ppl._core.labels import unflatten
 from ts_ppl._core.seeds import generator
 from ts_ppl.losses import Squared
 from ts_ppl.regressors.base import Regressor, Rule, Task
-from ts_ppl.regressors.correction import completed, corrected
 from ts_ppl.regressors.feature_maps import Custom, Encoded, FeatureMap
+from ts_ppl.regressors.linear.correction import completed, corrected
+from ts_ppl.regressors.linear.textbook import Textbook
 from ts_ppl.regressors.links import Link
-from ts_ppl.regressors.neural import with_decision
+from ts_ppl.regressors.network.steps import with_decision
 from ts_ppl.regressors.pilot import Pilot, fit_pilot
-from ts_ppl.regressors.textbook import Textbook
 
 Features = FeatureMap | Callable[[np.ndarray], np.ndarray] | None
 # The key of ``Rule.details`` for the same rule with the held-out examples fitted too.

@@ -17,12 +17,16 @@ from ts_ppl.summaries import (
     Spectrum,
     Volatility,
 )
-from ts_ppl.summaries.autoregressive import memory
-from ts_ppl.summaries.bands import Bands
 from ts_ppl.summaries.base import Context, Part, TableSummary, standardise
 from ts_ppl.summaries.block import Block
-from ts_ppl.summaries.censored import CensoredQuantiles
-from ts_ppl.summaries.dynamics import (
+from ts_ppl.summaries.iid.censored import CensoredQuantiles
+from ts_ppl.summaries.iid.frequencies import atoms
+from ts_ppl.summaries.iid.mixture import MixtureQuantiles
+from ts_ppl.summaries.regression.bands import Bands
+from ts_ppl.summaries.regression.excess_zeros import ExcessZeros
+from ts_ppl.summaries.regression.quadratic_forms import QuadraticForms
+from ts_ppl.summaries.series.autoregressive import memory
+from ts_ppl.summaries.series.dynamics import (
     CrossLags,
     Dynamics,
     Ends,
@@ -30,11 +34,7 @@ from ts_ppl.summaries.dynamics import (
     PooledLags,
     is_linear_gaussian,
 )
-from ts_ppl.summaries.excess_zeros import ExcessZeros
-from ts_ppl.summaries.frequencies import atoms
-from ts_ppl.summaries.mixture import MixtureQuantiles
-from ts_ppl.summaries.quadratic_forms import QuadraticForms
-from ts_ppl.summaries.volatility import are_clustered, are_white, innovations
+from ts_ppl.summaries.series.volatility import are_clustered, are_white, innovations
 
 _FEW_VALUES = 32
 _FEW_COLUMNS = 8

@@ -9,7 +9,7 @@ import scipy
 from ts_ppl._core.arrays import namespace
 from ts_ppl.summaries.base import Encoding, TableSummary, log_spread
 from ts_ppl.summaries.block import Block
-from ts_ppl.summaries.least_squares import span
+from ts_ppl.summaries.regression.least_squares import span
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,0 +1,1 @@
+"""First stages for exchangeable rows."""

@@ -1,0 +1,1 @@
+"""First stages for rows that depend on one another in order."""
