@@ -5,7 +5,7 @@ import pytest
 from arviz_stats.base import array_stats
 from scipy import special
 
-from ts_ppl._jax.vectorise import run_in_lanes
+from ts_ppl._jax.vectorise import map_points
 from ts_ppl.inference.smoothing import smoothed
 
 SPECIAL = np.array([0.0, 1.0, -1.0, 2.0, -2.0, 3.0, 0.5, -0.5, np.inf, np.nan])
@@ -14,7 +14,7 @@ SPECIAL = np.array([0.0, 1.0, -1.0, 2.0, -2.0, 3.0, 0.5, -0.5, np.inf, np.nan])
 def both_ways(function, shared, points):
     with jax.enable_x64(True):
         traced = jax.make_jaxpr(function)(shared, points[0])
-        fast = jax.jit(lambda shared, points: run_in_lanes(traced, [shared], points))
+        fast = jax.jit(lambda shared, points: map_points(traced, [shared], points))
         plain = jax.jit(jax.vmap(function, (None, 0)))
         return np.asarray(fast(shared, points)), np.asarray(plain(shared, points))
 

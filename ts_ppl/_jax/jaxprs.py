@@ -1,24 +1,156 @@
-"""What a traced function is made of."""
+"""The one walker, interpreter and rewriter of jaxprs. Every analysis is a rule that it is given."""
 
 import math
-from collections.abc import Iterator
-from typing import Any
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
-from jax.extend.core import Jaxpr, jaxprs_in_params
+import jax
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
+
+# From an equation and what is known of its operands, to the same of its results.
+Rule = Callable[[JaxprEqn, list[Any]], Sequence[Any]]
+
+ELEMENTWISE = frozenset(
+    """abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil clamp
+    convert_element_type copy cos cosh digamma div eq erf erf_inv erfc exp exp2 expm1 floor ge gt igamma
+    igamma_grad_a igammac integer_pow is_finite le lgamma log log1p logistic lt max min mul ne neg nextafter
+    not or polygamma pow reduce_precision regularized_incomplete_beta rem round rsqrt select_n sign sin sinh
+    sqrt square stop_gradient sub tan tanh xor zeta
+    polynomial shift_left shift_right_arithmetic shift_right_logical acospi asinpi atan2pi atanpi cospi sinpi
+    tanpi exp2m1 fma fmuladd log2 log2p1 one_minus_square""".split()  # noqa: SIM905
+)
+CALLS = frozenset(["checkpoint", "closed_call", "custom_jvp_call", "custom_vjp_call", "jit", "remat2"])
 
 
-def _equations(jaxpr: Jaxpr) -> Iterator[Any]:
-    for equation in jaxpr.eqns:
+def is_jaxpr(value: Any) -> bool:
+    return isinstance(value, Jaxpr | ClosedJaxpr)
+
+
+def bodies(equation: JaxprEqn) -> list[ClosedJaxpr]:
+    """The jaxprs that an equation runs: a callee, a loop's parts, or a conditional's branches."""
+    parts = (
+        p for value in equation.params.values() for p in (value if isinstance(value, tuple) else [value])
+    )
+    return [
+        part if isinstance(part, ClosedJaxpr) else ClosedJaxpr(part, ()) for part in filter(is_jaxpr, parts)
+    ]
+
+
+def equations(traced: ClosedJaxpr) -> Iterator[JaxprEqn]:
+    """Every equation, at any depth."""
+    for equation in traced.eqns:
         yield equation
-        for inner in jaxprs_in_params(equation.params):
-            yield from _equations(inner)
+        for body in bodies(equation):
+            yield from equations(body)
 
 
-def largest_array(jaxpr: Jaxpr) -> int:
+def largest_array(traced: ClosedJaxpr) -> int:
     """The number of values in the largest array that the function computes."""
-    results = (variable.aval for equation in _equations(jaxpr) for variable in equation.outvars)
-    return max([1, *(math.prod(getattr(kind, "shape", ())) for kind in results)])
+    results = (variable.aval for equation in equations(traced) for variable in equation.outvars)
+    return max([1, *(math.prod(getattr(aval, "shape", ())) for aval in results)])
 
 
-def uses(jaxpr: Jaxpr, *operations: str) -> bool:
-    return any(equation.primitive.name in operations for equation in _equations(jaxpr))
+def uses(traced: ClosedJaxpr, *primitives: str) -> bool:
+    return any(equation.primitive.name in primitives for equation in equations(traced))
+
+
+def execute(equation: JaxprEqn, operands: Sequence[Any]) -> list[Any]:
+    """The rule that runs an equation as JAX would, with any derivative rule of its own."""
+    primitive = equation.primitive
+    with equation.ctx.manager:
+        results = primitive.bind(*operands, **primitive.get_bind_params(equation.params))
+    return list(results) if primitive.multiple_results else [results]
+
+
+def interpret(
+    traced: ClosedJaxpr,
+    arguments: Sequence[Any],
+    rule: Rule = execute,
+    constant: Callable[[Any], Any] = lambda value: value,
+) -> list[Any]:
+    """The outputs, from ``rule`` at each equation. ``constant`` turns a constant into what the rule takes."""
+    jaxpr = traced.jaxpr
+    known = dict(zip(jaxpr.constvars, map(constant, traced.consts), strict=True))
+    known.update(zip(jaxpr.invars, arguments, strict=True))
+
+    def read(atoms: Sequence[Any]) -> list[Any]:
+        return [constant(atom.val) if isinstance(atom, Literal) else known[atom] for atom in atoms]
+
+    for equation in jaxpr.eqns:
+        known.update(zip(equation.outvars, rule(equation, read(equation.invars)), strict=True))
+    return read(jaxpr.outvars)
+
+
+class Scan(NamedTuple):
+    """A scan's body, which maps ``[*fixed, *carry, *step's inputs]`` to ``[*carry, *step's outputs]``."""
+
+    body: ClosedJaxpr
+    num_fixed: int
+    num_carried: int
+    length: int
+    reverse: bool
+
+    @classmethod
+    def of(cls, equation: JaxprEqn) -> "Scan":
+        # JAX's releases record the counts in different ways. A scanned array has one more axis outside.
+        (body,) = bodies(equation)
+        whole, carried = (
+            sum(a.aval.ndim == b.aval.ndim for a, b in zip(outer, inner, strict=True))
+            for outer, inner in [(equation.invars, body.jaxpr.invars), (equation.outvars, body.jaxpr.outvars)]
+        )
+        return cls(body, whole - carried, carried, equation.params["length"], equation.params["reverse"])
+
+    def split(self, operands: Sequence[Any]) -> tuple[list[Any], list[Any], list[Any]]:
+        """The fixed operands, the first carry, and those that are scanned over."""
+        first, last = self.num_fixed, self.num_fixed + self.num_carried
+        return list(operands[:first]), list(operands[first:last]), list(operands[last:])
+
+
+def interpret_inside(
+    equation: JaxprEqn, operands: Sequence[Any], run: Callable[[ClosedJaxpr, list[Any]], list[Any]]
+) -> list[Any] | None:
+    """A call, scan or conditional, with ``run`` in place of its bodies; None for any other equation.
+
+    Operands may be pytrees of arrays, but for a conditional's first, whose first leaf picks the branch.
+    """
+    name = equation.primitive.name
+    if name in CALLS:
+        return run(bodies(equation)[0], list(operands))
+    if name == "cond":
+        branches = [lambda body=body: run(body, list(operands[1:])) for body in bodies(equation)]
+        return jax.lax.switch(jax.tree.leaves(operands[0])[0], branches)
+    if name != "scan":
+        return None
+    scan = Scan.of(equation)
+    fixed, start, scanned = scan.split(operands)
+
+    def step(carry: list[Any], inputs: list[Any]) -> tuple[list[Any], list[Any]]:
+        results = run(scan.body, [*fixed, *carry, *inputs])
+        return results[: scan.num_carried], results[scan.num_carried :]
+
+    last, stacked = jax.lax.scan(step, start, scanned, scan.length, scan.reverse)
+    return [*last, *stacked]
+
+
+def rewrite(value: Any, replacement: Callable[[JaxprEqn], Callable[..., Any] | None]) -> Any:
+    """A jaxpr in which, at any depth, each equation with a ``replacement`` calls that function instead."""
+    if type(value) is tuple:
+        parts = tuple(rewrite(part, replacement) for part in value)
+        return value if all(map(operator.is_, parts, value)) else parts
+    if not is_jaxpr(value):
+        return value
+    jaxpr, rewritten = value if isinstance(value, Jaxpr) else value.jaxpr, []
+    for equation in jaxpr.eqns:
+        if function := replacement(equation):
+            call = jax.make_jaxpr(jax.jit(function))(*(atom.aval for atom in equation.invars)).eqns[0]
+            equation = equation.replace(primitive=call.primitive, params=call.params)
+        else:
+            params = {key: rewrite(param, replacement) for key, param in equation.params.items()}
+            if any(params[key] is not param for key, param in equation.params.items()):
+                equation = equation.replace(params=params)
+        rewritten.append(equation)
+    if all(map(operator.is_, rewritten, jaxpr.eqns)):
+        return value
+    jaxpr = jaxpr.replace(eqns=rewritten)
+    return jaxpr if isinstance(value, Jaxpr) else ClosedJaxpr(jaxpr, value.consts)

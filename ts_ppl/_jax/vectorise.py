@@ -1,6 +1,6 @@
 """Runs a traced function at many points side by side, with the points along the last axis of every array.
 
-``jax.vmap`` puts them first. Last, they fill the CPU's vector lanes whatever the model's shapes are, and the
+``jax.vmap`` puts them first. Last, they fill the SIMD registers whatever the model's shapes are, and the
 work that depends on a row of data alone stays outside the innermost loop. That is about three times as fast.
 """
 
@@ -13,50 +13,49 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import ClosedJaxpr, Literal
+from jax.extend.core import ClosedJaxpr
 
 from ts_ppl._jax import elementary
-from ts_ppl.batching.row_rules import ELEMENTWISE
+from ts_ppl._jax.jaxprs import CALLS, ELEMENTWISE, bodies, interpret
 
-_CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
 _REDUCTIONS = {"reduce_sum": lax.add, "reduce_max": lax.max}
 # For fewer values at a point, the longer compilation of the elementary functions outweighs their gain.
 _WORTHWHILE = 16
 
 
-class Value(NamedTuple):
+class _Value(NamedTuple):
     array: Any
-    has_lanes: bool  # one more axis, at the end, with an entry for each point
+    batched: bool  # one more axis, at the end, with an entry for each point
     ratio: Sequence[Any] | None = None  # its numerator and denominator, if they are far smaller arrays
 
 
-def _aligned(values: Sequence[Value], ndim: int) -> list[Any]:
-    """The arrays with ``ndim`` axes and the lanes, so that they broadcast."""
-    arrays = [jnp.asarray(v.array) if v.has_lanes else jnp.asarray(v.array)[..., None] for v in values]
+def _aligned(values: Sequence[_Value], ndim: int) -> list[Any]:
+    """The arrays with ``ndim`` axes and that of the points, so that they broadcast."""
+    arrays = [jnp.asarray(v.array) if v.batched else jnp.asarray(v.array)[..., None] for v in values]
     return [lax.expand_dims(array, range(ndim + 1 - array.ndim)) for array in arrays]
 
 
-def _elementwise(equation: Any, values: list[Value]) -> Value:
+def _elementwise(equation: Any, values: list[_Value]) -> _Value:
     name, kind = equation.primitive.name, equation.outvars[0].aval
-    has_lanes = any(value.has_lanes for value in values)
-    arrays = _aligned(values, kind.ndim) if has_lanes else [value.array for value in values]
+    batched = any(value.batched for value in values)
+    arrays = _aligned(values, kind.ndim) if batched else [value.array for value in values]
     large = kind.dtype == np.float64 and kind.size >= _WORTHWHILE
-    if large and name == "log" and not has_lanes:
-        return Value(elementary.thin_log(*arrays), False)
-    if large and name in ("log", "log1p") and has_lanes:
+    if large and name == "log" and not batched:
+        return _Value(elementary.thin_log(*arrays), False)
+    if large and name in ("log", "log1p") and batched:
         ratio = values[0].ratio if name == "log" else None
-        return Value(
-            elementary.log_of_ratio(*ratio) if ratio else getattr(elementary, name)(*arrays), has_lanes
+        return _Value(
+            elementary.log_of_ratio(*ratio) if ratio else getattr(elementary, name)(*arrays), batched
         )
     # XLA has better forms for a fixed exponent.
-    if large and name == "pow" and values[1].has_lanes and arrays[1].dtype == np.float64:
-        return Value(elementary.power(arrays[0], arrays[1], values[0].ratio), True)
+    if large and name == "pow" and values[1].batched and arrays[1].dtype == np.float64:
+        return _Value(elementary.power(arrays[0], arrays[1], values[0].ratio), True)
     shape = np.broadcast_shapes(*map(np.shape, arrays))
     result = equation.primitive.bind(
-        *(_spread(a, shape) if has_lanes else a for a in arrays), **equation.params
+        *(_spread(a, shape) if batched else a for a in arrays), **equation.params
     )
-    thin = has_lanes and name == "div" and 4 * max(map(np.size, arrays)) < math.prod(shape)
-    return Value(result, has_lanes, arrays if thin else None)
+    thin = batched and name == "div" and 4 * max(map(np.size, arrays)) < math.prod(shape)
+    return _Value(result, batched, arrays if thin else None)
 
 
 def _spread(array: Any, shape: tuple[int, ...]) -> Any:
@@ -72,42 +71,33 @@ def _reduced(name: str, array: Any, axes: tuple[int, ...]) -> Any:
     return None
 
 
-def _apply(equation: Any, values: list[Value]) -> list[Value]:
+def _apply(equation: Any, values: list[_Value]) -> list[_Value]:
     primitive, settings, name = equation.primitive, equation.params, equation.primitive.name
-    if name in _CALLS:
-        return _run(settings[_CALLS[name]], values)
+    if name in CALLS:
+        return _run(bodies(equation)[0], values)
     if name in ELEMENTWISE:
         return [_elementwise(equation, values)]
     function, arrays = functools.partial(primitive.bind, **settings), [value.array for value in values]
-    if not (has_lanes := any(value.has_lanes for value in values)):
-        found = function(*arrays)
+    if not (batched := any(value.batched for value in values)):
+        output = function(*arrays)
     elif name == "broadcast_in_dim":
         shape = (*settings["shape"], arrays[0].shape[-1])
-        found = lax.broadcast_in_dim(arrays[0], shape, (*settings["broadcast_dimensions"], len(shape) - 1))
-    elif name not in _REDUCTIONS or (found := _reduced(name, arrays[0], tuple(settings["axes"]))) is None:
-        found = jax.vmap(function, [-1 if value.has_lanes else None for value in values], -1)(*arrays)
-    return [Value(array, has_lanes) for array in (found if primitive.multiple_results else [found])]
+        output = lax.broadcast_in_dim(arrays[0], shape, (*settings["broadcast_dimensions"], len(shape) - 1))
+    elif name not in _REDUCTIONS or (output := _reduced(name, arrays[0], tuple(settings["axes"]))) is None:
+        output = jax.vmap(function, [-1 if value.batched else None for value in values], -1)(*arrays)
+    return [_Value(array, batched) for array in (output if primitive.multiple_results else [output])]
 
 
-def _run(traced: ClosedJaxpr, arguments: Sequence[Value]) -> list[Value]:
-    jaxpr = traced.jaxpr
-    given = [*(Value(constant, False) for constant in traced.consts), *arguments]
-    known = dict(zip([*jaxpr.constvars, *jaxpr.invars], given, strict=True))
-
-    def read(operands: Sequence[Any]) -> list[Value]:
-        return [Value(own.val, False) if isinstance(own, Literal) else known[own] for own in operands]
-
-    for equation in jaxpr.eqns:
-        known.update(zip(equation.outvars, _apply(equation, read(equation.invars)), strict=True))
-    return read(jaxpr.outvars)
+def _run(traced: ClosedJaxpr, arguments: Sequence[_Value]) -> list[_Value]:
+    return interpret(traced, arguments, _apply, lambda constant: _Value(constant, False))
 
 
-def run_in_lanes(traced: ClosedJaxpr, shared: Sequence[Any], points: Any) -> Any:
+def map_points(traced: ClosedJaxpr, shared: Sequence[Any], points: Any) -> Any:
     """The one output of ``traced`` for each of ``points``, its last argument, along a leading axis.
 
     Not for differentiation: trace the derivative.
     """
-    (found,) = _run(traced, [*(Value(array, False) for array in shared), Value(points.T, True)])
-    if not found.has_lanes:
-        return jnp.broadcast_to(found.array, (len(points), *np.shape(found.array)))
-    return jnp.moveaxis(found.array, -1, 0)
+    (output,) = _run(traced, [*(_Value(array, False) for array in shared), _Value(points.T, True)])
+    if not output.batched:
+        return jnp.broadcast_to(output.array, (len(points), *np.shape(output.array)))
+    return jnp.moveaxis(output.array, -1, 0)

@@ -8,6 +8,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from ts_ppl._jax.jaxprs import ELEMENTWISE
+
 # For each axis of an array, the number of the ragged length that it follows; None if it is fixed.
 Axes = tuple[int | None, ...]
 
@@ -16,15 +18,6 @@ class SizeMatters(Exception):
     """Padding could change the result."""
 
 
-ELEMENTWISE = frozenset(
-    """abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil clamp
-    convert_element_type copy cos cosh digamma div eq erf erf_inv erfc exp exp2 expm1 floor ge gt igamma
-    igamma_grad_a igammac integer_pow is_finite le lgamma log log1p logistic lt max min mul ne neg nextafter
-    not or polygamma pow reduce_precision regularized_incomplete_beta rem round rsqrt select_n sign sin sinh
-    sqrt square stop_gradient sub tan tanh xor zeta
-    polynomial shift_left shift_right_arithmetic shift_right_logical acospi asinpi atan2pi atanpi cospi sinpi
-    tanpi exp2m1 fma fmuladd log2 log2p1 one_minus_square""".split()  # noqa: SIM905
-)
 # The last row's repeats change neither an extreme nor the place where it first occurs.
 _EXTREMES = frozenset(["argmax", "argmin", "reduce_and", "reduce_max", "reduce_min", "reduce_or"])
 _UNAFFECTED = ELEMENTWISE | _EXTREMES | {"broadcast_in_dim", "device_put", "squeeze", "stack", "transpose"}

@@ -19,7 +19,7 @@ from jax.interpreters.partial_eval import dce_jaxpr_consts
 from ts_ppl._jax.callbacks import with_exact_callbacks
 from ts_ppl._jax.devices import has_accelerator
 from ts_ppl._jax.jaxprs import largest_array, uses
-from ts_ppl._jax.vectorise import run_in_lanes
+from ts_ppl._jax.vectorise import map_points
 from ts_ppl.batching.batch import Group
 from ts_ppl.model.program import Program
 
@@ -70,7 +70,7 @@ def _compiled(
     def of_tile(fixed: Any, own: Any, points: Any) -> Any:
         if light or has_accelerator():
             return jax.vmap(one, (None, None, 0))(fixed, own | unread, points)
-        return run_in_lanes(traced, jax.tree.leaves((fixed, own | unread)), points)
+        return map_points(traced, jax.tree.leaves((fixed, own | unread)), points)
 
     def at_once(fixed: Any, own: Any, points: Any, _: Any) -> Any:
         return jax.vmap(of_tile, (None, 0, 0))(fixed, own, points)

@@ -1,0 +1,98 @@
+"""When are two computations the same? A digest of each output, made of all that it is computed from.
+
+Names, dead code and the order of independent steps do not count. Code that cannot be seen into, such as a
+callback's, leaves no mark, so equal digests show equal values only for a jaxpr that is not ``is_opaque``. A
+custom derivative is taken to be the derivative of its function.
+"""
+
+import dataclasses
+import enum
+import hashlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import ClosedJaxpr, JaxprEqn
+
+from ts_ppl._jax.jaxprs import CALLS, Scan, bodies, equations, interpret, is_jaxpr
+
+_CALLBACKS = frozenset(["pure_callback", "io_callback", "buffer_callback", "ffi_call"])
+
+
+def digest(*parts: Any) -> str:
+    """Of numbers, text, arrays, classes, pytree structures, and containers of these."""
+    return hashlib.blake2b(ascii(_plain(parts)).encode(), digest_size=16).hexdigest()
+
+
+def _plain(value: Any) -> Any:
+    """``value`` as something whose text is the same in every process."""
+    if type(value) in (str, int, bool, float, type(None)):
+        return value
+    if isinstance(value, tuple | list):
+        return [_plain(part) for part in value]
+    if isinstance(value, Mapping):
+        return sorted((str(key), _plain(part)) for key, part in value.items())
+    if isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+        value = jax.random.key_data(value)
+    if isinstance(value, enum.Enum | np.dtype | slice | range | str):
+        return repr(value)
+    if isinstance(value, type):
+        return value.__qualname__
+    if hasattr(value, "__array__") or isinstance(value, int | float | complex):
+        array = np.asarray(value, order="C")
+        return str(array.dtype), array.shape, hashlib.sha256(array.reshape(-1).view(np.uint8)).hexdigest()
+    if isinstance(value, jax.tree_util.PyTreeDef):
+        return _plain((value.node_data(), value.children()))
+    if dataclasses.is_dataclass(value) and not callable(value):
+        compared = [field.name for field in dataclasses.fields(value) if field.compare]
+        return _plain((type(value), [getattr(value, name) for name in compared]))
+    unseen = callable(value) or is_jaxpr(value) or type(value).__repr__ is object.__repr__
+    return "" if unseen else repr(value)
+
+
+def is_opaque(traced: ClosedJaxpr) -> bool:
+    """Does it run code that the trace does not show?"""
+    return any(equation.primitive.name in _CALLBACKS for equation in equations(traced))
+
+
+def output_digests(
+    traced: ClosedJaxpr,
+    inputs: Sequence[str],
+    special: Callable[[JaxprEqn, list[str]], list[str] | None] = lambda equation, operands: None,
+) -> list[str]:
+    """A digest of each output, from those of the inputs. ``special`` may take over any equation."""
+
+    def of(body: ClosedJaxpr, operands: Sequence[str]) -> list[str]:
+        return interpret(body, operands, rule, digest)
+
+    def rule(equation: JaxprEqn, operands: list[str]) -> list[str]:
+        if (results := special(equation, operands)) is not None:
+            return results
+        name = equation.primitive.name
+        if name in CALLS:
+            results = of(bodies(equation)[0], operands)
+            return results if name == "jit" else [digest(name, result) for result in results]
+        if name == "cond":
+            branches = [of(body, operands[1:]) for body in bodies(equation)]
+            return [digest(operands[0], results) for results in zip(*branches, strict=True)]
+        if name == "scan":
+            scan = Scan.of(equation)
+            fixed, start, scanned = scan.split(operands)
+            carry = [digest("carry", i, first) for i, first in enumerate(start)]
+            results = of(scan.body, [*fixed, *carry, *(digest("step", each) for each in scanned)])
+            loop = digest(scan.length, scan.reverse, start, results[: scan.num_carried])
+            return [digest(loop, min(i, scan.num_carried), result) for i, result in enumerate(results)]
+        inner = [of(body, [str(i) for i in range(len(body.in_avals))]) for body in bodies(equation)]
+        whole = digest(name, equation.params, inner, operands)
+        return (
+            [whole] if len(equation.outvars) == 1 else [f"{whole}{i}" for i in range(len(equation.outvars))]
+        )
+
+    return of(traced, inputs)
+
+
+def structure_digest(traced: ClosedJaxpr) -> str:
+    """Of the whole function of its inputs, their shapes and types included."""
+    inputs = [digest(i, aval.shape, str(aval.dtype)) for i, aval in enumerate(traced.in_avals)]
+    return digest(inputs, output_digests(traced, inputs))
