@@ -13,10 +13,9 @@ import numpy as np
 from harness import timed
 
 from ts_ppl.regressors.algebra import Scaler
-from ts_ppl.summaries.defaults import default_parts
 from ts_ppl.two_stage.examples import Collector
 from ts_ppl.two_stage.first_stage import FirstStage
-from ts_ppl.two_stage.sources import ModelSource
+from ts_ppl.two_stage.sources import ModelSource, SimulationPlan
 
 
 def _sbi(inputs, targets, quick):
@@ -66,8 +65,8 @@ def _bayesflow(inputs, targets, quick):
 
 def train_peer(name, problem, count, quick=False):
     """A function from stacked data to flat estimates, and the training time without simulation or imports."""
-    source = ModelSource(problem, 0)
-    first_stage = FirstStage(tuple(default_parts(source.context(), source.is_smooth)))
+    source = ModelSource(problem, SimulationPlan(0))
+    first_stage = FirstStage.of(None, source.context())
     examples = Collector(source, first_stage).examples(count)
     scaler = Scaler.fit(examples.inputs.core)
     make = {"sbi": _sbi, "BayesFlow": _bayesflow}[name]

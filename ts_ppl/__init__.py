@@ -14,8 +14,7 @@ if TYPE_CHECKING:
     from ts_ppl.report import Assessment, Comparison, assess, compare
     from ts_ppl.results.estimate import Estimate
     from ts_ppl.simulation import Simulations, simulate
-    from ts_ppl.two_stage import Estimator, train
-    from ts_ppl.two_stage.saving.files import load
+    from ts_ppl.two_stage import Estimator, load, train
 
 # Each name loads its module on first use, so that a program pays only for the libraries that it needs.
 _HOMES = {
@@ -28,8 +27,7 @@ _HOMES = {
     "model.problem": ("Problem", "simulator"),
     "report": ("Assessment", "Comparison", "assess", "compare"),
     "simulation": ("Simulations", "simulate"),
-    "two_stage.saving.files": ("load",),
-    "two_stage": ("Estimator", "train"),
+    "two_stage": ("Estimator", "load", "train"),
 }
 
 __all__ = [

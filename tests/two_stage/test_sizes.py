@@ -13,7 +13,7 @@ from ts_ppl.summaries import Quantiles
 from ts_ppl.summaries.block import SIZE
 from ts_ppl.two_stage.first_stage import FirstStage
 from ts_ppl.two_stage.sizes import SizedSource
-from ts_ppl.two_stage.sources import ModelSource
+from ts_ppl.two_stage.sources import ModelSource, SimulationPlan
 
 LINEAR = ts.regressors.Linear()
 
@@ -71,10 +71,10 @@ def test_refine_takes_any_size(estimator):
 
 
 def test_simulated_quantiles_are_those_of_whole_samples():
-    source = SizedSource(ModelSource(waits.bind(np.ones(7)), 0), (5, 40))
+    source = SizedSource(ModelSource(waits.bind(np.ones(7)), SimulationPlan(0)), (5, 40))
     first_stage = FirstStage(tuple(Quantiles(9).attach(source.context())), source.sizes)
     found = []
-    for ranks in (source.shortcuts(first_stage), {}):
+    for ranks in (source.shortcuts(first_stage.ranks()), {}):
         parts = [
             np.hstack([first_stage.summarise(chunk, ranks)[0] * chunk["rate"][:, None], chunk[SIZE][:, None]])
             for chunk in source.chunks(0, 6000, ranks)
@@ -87,7 +87,7 @@ def test_simulated_quantiles_are_those_of_whole_samples():
     assert (found[0][:, -1] == found[1][:, -1]).all()
     for rows in (found[0][:, -1] < 9, found[0][:, -1] > 25):
         assert stats.ks_2samp(found[0][rows, :-1], found[1][rows, :-1]).pvalue.min() > 1e-3
-    assert len(joined(source.chunks(0, 3, source.shortcuts(first_stage)))["y"]) == 3
+    assert len(joined(source.chunks(0, 3, source.shortcuts(first_stage.ranks())))["y"]) == 3
 
 
 def test_row_latents_transformed_data_and_a_size_argument():

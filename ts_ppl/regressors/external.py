@@ -57,3 +57,15 @@ class External(Regressor):
         design = with_intercept(features)
         solver = LeastSquares(design, held.weights, 0.01 + 100 / len(held))
         return rule.then(Fitted(encoder, tuple(models), fit_log_scale(design, solver, left)))
+
+
+def as_regressor(regressor: Any) -> Regressor | None:
+    """The second stage that a ``regressor=`` argument stands for."""
+    if regressor is None or isinstance(regressor, Regressor):
+        return regressor
+    if isinstance(regressor, type) or not (hasattr(regressor, "fit") and hasattr(regressor, "predict")):
+        raise TypeError(
+            "regressor= takes an object such as ts.regressors.Network(), or a scikit-learn regressor, "
+            f"not {regressor!r}."
+        )
+    return External(regressor)

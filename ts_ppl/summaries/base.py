@@ -10,7 +10,9 @@ import numpy as np
 
 from ts_ppl._core.arrays import as_numbers, namespace
 from ts_ppl._core.errors import DataError, ModelError
-from ts_ppl.summaries.block import Block, Data
+from ts_ppl.summaries.block import Block, Data, Sizes
+
+NUM_PROBES, _PROBE_VALUES = 8, 2**16
 
 
 class Encoding(NamedTuple):
@@ -28,6 +30,8 @@ class Context:
         sample: A few hundred simulated data sets, made on first use.
         examples: ``examples(count)`` gives a matrix of parameters and their data sets.
         score: ``score(anchors)`` gives a function from data sets to their log-likelihoods and scores.
+        sizes: The range of sample sizes, if they vary.
+        is_smooth: Is a block known to hold i.i.d. draws of one continuous distribution?
     """
 
     blocks: Sequence[Block]
@@ -38,6 +42,17 @@ class Context:
     score: Callable[[Any], Callable[[Data], np.ndarray]]
     seed: int
     masks: Mapping[str, np.ndarray]
+    sizes: Sizes | None = None
+    is_smooth: Callable[[Block], bool] = lambda block: False
+
+    def probes(self) -> Data:
+        """A few data sets, on which the user's code can be recognised by its values."""
+        size = sum(block.rows * block.columns for block in self.blocks)
+        data = self.examples(int(np.clip(_PROBE_VALUES // size, 2, NUM_PROBES)))[1]
+        if self.sizes:  # the model may be bound to a size that the code cannot take
+            rows = len(data[self.sites[0]][0])
+            data = {site: data[site][:, np.arange(np.clip(rows, *self.sizes)) % rows] for site in data}
+        return {site: np.array(values) for site, values in data.items()}
 
 
 class Part(ABC):

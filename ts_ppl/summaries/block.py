@@ -13,6 +13,15 @@ from ts_ppl._core.domain import Domain
 Data = Mapping[str, np.ndarray]
 SIZE = "\0size"  # the key of each data set's sample size, which no site's name can be mistaken for
 View = Literal["columns", "pooled", "row means", "row spreads"]
+Sizes = tuple[int, int]  # the least and the greatest number of rows
+# By site: the sample size, and the order statistics that stand in for the sample.
+Ranks = Mapping[str, tuple[int, np.ndarray]]
+
+
+def nominal_size(sizes: Sizes) -> int:
+    """The size that summaries are set up for. It lies past the range, since at this size alone quantiles need
+    no interpolation, which would make such data sets look atypical."""
+    return 2 * sizes[1]
 
 
 @dataclass(frozen=True, eq=False)

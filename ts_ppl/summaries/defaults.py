@@ -1,6 +1,5 @@
 """The first stage that ``ts.train`` picks for each kind of data."""
 
-from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -42,12 +41,12 @@ _LONG_SERIES, _LONG_VECTOR = 100, 400
 Choice = list[tuple[TableSummary, Block]]
 
 
-def default_parts(context: Context, is_smooth: Callable[[Block], bool]) -> list[Part]:
-    """``is_smooth`` says that a block is known to hold draws of one continuous distribution."""
+def default_parts(context: Context) -> list[Part]:
+    """The summaries for each block, by its kind and by what trial simulations show."""
     chosen: Choice = []
     for block in context.blocks:
         if block.kind == "iid":
-            chosen += _for_exchangeable(block, context, is_smooth)
+            chosen += _for_exchangeable(block, context)
         elif block.rows * block.columns <= (256 if block.whole or block.kind == "plain" else _FEW_VALUES):
             chosen += [(Identity(), block)]
             if block.kind != "plain" and block.rows >= (16 if block.kind == "series" else 8):
@@ -57,13 +56,13 @@ def default_parts(context: Context, is_smooth: Callable[[Block], bool]) -> list[
     return [summary.on(replace(block, covariance=None), context) for summary, block in chosen]
 
 
-def _for_exchangeable(block: Block, context: Context, is_smooth: Callable[[Block], bool]) -> Choice:
+def _for_exchangeable(block: Block, context: Context) -> Choice:
     quantiles = (
         MixtureQuantiles(56, block.clusters)
         if 1 < block.clusters <= 6 and block.columns == 1 and block.rows >= 20
         else Quantiles()
     )
-    if is_smooth(block):
+    if context.is_smooth(block):
         return [(quantiles, replace(block, view="pooled") if block.columns > 1 else block)]
     if block.width > _FEW_COLUMNS:
         return [(Moments(2, real=not block.domain.discrete), block), *_across_columns(block)]

@@ -1,6 +1,6 @@
 """Two-Stage estimators: a summary, then a regression trained on simulations."""
 
-from ts_ppl.two_stage.estimator import Estimator
+from ts_ppl.two_stage.estimator import Estimator, load
 from ts_ppl.two_stage.training import train
 
-__all__ = ["Estimator", "train"]
+__all__ = ["Estimator", "load", "train"]

@@ -5,11 +5,33 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import ndtri
 
+from ts_ppl._core.errors import FitError
 from ts_ppl.regressors.algebra import LeastSquares, fit_log_scale
 from ts_ppl.regressors.base import Examples, Guess, Rule, Task
 from ts_ppl.regressors.coordinates import Chart
 
 _LEVELS = 1001
+
+
+@dataclass(frozen=True, eq=False)
+class Predictions:
+    """A rule's guesses for the two parts of ``task``, which is cut to the size that calibration needs."""
+
+    rule: Rule
+    task: Task
+    training: Guess
+    held_out: Guess
+
+    @classmethod
+    def of(cls, rule: Rule, task: Task) -> "Predictions":
+        task = task.limited(16_000)
+        held_guess = rule.predict(task.held_out.inputs)
+        if not all(np.isfinite(part).all() for part in held_guess):
+            raise FitError(
+                "The second stage gives NaN or infinite estimates on held-out simulations. The simulated "
+                "values span too many orders of magnitude: narrow the priors, or model the logs."
+            )
+        return cls(rule, task, rule.predict(task.training.inputs), held_guess)
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,9 +51,10 @@ class Calibration:
     spread: np.ndarray
 
     @classmethod
-    def fit(cls, rule: Rule, task: Task, guess: Guess, held_guess: Guess) -> "Calibration":
-        training, held = task.training, task.held_out
-        chart = Chart.fit(guess, rule.link, min(21, len(training) // 200))
+    def fit(cls, predictions: Predictions) -> "Calibration":
+        training, held = predictions.task.training, predictions.task.held_out
+        guess, held_guess = predictions.training, predictions.held_out
+        chart = Chart.fit(guess, predictions.rule.link, min(21, len(training) // 200))
         basis, errors = chart(guess)[1], training.errors(guess)
         sides = np.zeros((2, basis.shape[1], errors.shape[1]), np.float32)
         for side, j in np.ndindex(2, errors.shape[1]):
@@ -51,10 +74,9 @@ class Calibration:
 
     def limits(self, guess: Guess, prob: float) -> tuple[np.ndarray, np.ndarray]:
         below, above = _side_scales(self.chart, self.sides, guess)
-        low, high = (self._quantile(level) for level in ((1 - prob) / 2, (1 + prob) / 2))
-        return guess.centre + low * np.where(low < 0, below, above), guess.centre + high * np.where(
-            high < 0, below, above
-        )
+        ends = (self._quantile(level) for level in ((1 - prob) / 2, (1 + prob) / 2))
+        low, high = (guess.centre + end * np.where(end < 0, below, above) for end in ends)
+        return low, high
 
 
 def _side_scales(chart: Chart, sides: np.ndarray, guess: Guess) -> np.ndarray:
@@ -69,7 +91,6 @@ def _distribution(scores: np.ndarray, held: Examples) -> tuple[np.ndarray, np.nd
     for column in scores.T:
         order = np.argsort(column)
         weights = held.weights[order] / held.weights.mean()
-        columns.append(
-            np.interp(levels, (np.cumsum(weights) - weights / 2 + 0.5) / (count + 1), column[order])
-        )
+        positions = (np.cumsum(weights) - weights / 2 + 0.5) / (count + 1)
+        columns.append(np.interp(levels, positions, column[order]))
     return levels, np.column_stack(columns)

@@ -1,4 +1,4 @@
-"""Many checked data sets, handed out in chunks of bounded memory."""
+"""Many data sets, read from whatever the user holds and handed out in chunks of bounded memory."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -6,6 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+
+from ts_ppl._core.errors import DataError
+from ts_ppl.batching.batch import Batch, Group, aligned, split
+from ts_ppl.model.data_arguments import design_arguments
+from ts_ppl.model.problem import Problem
+from ts_ppl.two_stage.reader import Reader, SizeError
 
 _CHUNK_VALUES, _CHUNK_SETS = 2**23, 2048
 Stack = tuple[np.ndarray, dict[str, np.ndarray]]  # positions, and data of one shape with a leading axis
@@ -21,22 +27,148 @@ class DataSets(NamedTuple):
     def chunks(self) -> Iterator[list[Stack]]:
         """The valid data sets. Those of one size come together, and a stacked array is never copied."""
         columns: Mapping[str, Any] = self.columns
-        if all(isinstance(own, np.ndarray) for own in columns.values()):
-            step = _step(sum(math.prod(own.shape[1:]) for own in columns.values()))
+        if all(isinstance(column, np.ndarray) for column in columns.values()):
+            step = _step(sum(math.prod(column.shape[1:]) for column in columns.values()))
             for start in range(0, len(self.labels), step):
                 rows = np.arange(start, min(start + step, len(self.labels)))
-                yield [(rows, {site: np.asarray(own[start : start + step]) for site, own in columns.items()})]
+                yield [
+                    (
+                        rows,
+                        {site: np.asarray(column[start : start + step]) for site, column in columns.items()},
+                    )
+                ]
             return
         valid = np.delete(np.arange(len(self.labels)), list(self.invalid))
-        sizes = np.array([sum(own[i].size for own in columns.values()) for i in valid.tolist()], int)
+        sizes = np.array([sum(column[i].size for column in columns.values()) for i in valid.tolist()], int)
         order = np.argsort(-sizes, kind="stable")
         while len(order):
             chunk, order = np.split(order, [_step(sizes[order[0]])])
             yield [
-                (rows, {site: np.stack([own[i] for i in rows.tolist()]) for site, own in columns.items()})
+                (
+                    rows,
+                    {site: np.stack([column[i] for i in rows.tolist()]) for site, column in columns.items()},
+                )
                 for rows in np.split(valid[chunk], np.flatnonzero(np.diff(sizes[chunk])) + 1)
             ]
 
 
 def _step(values: int) -> int:
     return int(np.clip(_CHUNK_VALUES // values, 1, _CHUNK_SETS))
+
+
+def read_many(reader: Reader, data: Any) -> DataSets:
+    """Any collection of data sets, with their shapes checked, but not yet their values."""
+    if isinstance(data, Batch):
+        return _from_batch(reader, data)
+    if isinstance(data, Problem):
+        raise DataError(
+            "estimate_many takes many data sets, such as problem.batch(y=...). Use estimate for one."
+        )
+    if isinstance(data, Mapping) and reader.by_site(data).keys() == reader.shapes.keys():
+        return _from_columns(reader, reader.by_site(data))
+    labels, items = split(data)
+    if isinstance(items, np.ndarray):
+        return _from_columns(reader, {reader.bare_site(): data})
+    if not any(isinstance(item, Problem | Mapping | pd.DataFrame) for item in items):
+        reader.bare_site()
+    return _from_items(reader, labels, items)
+
+
+def _from_columns(reader: Reader, data: Mapping[str, Any]) -> DataSets:
+    labels, columns = aligned(data)
+    if not all(isinstance(values, np.ndarray) for values in columns.values()):
+        return _from_items(
+            reader, labels, [{s: v[i] for s, v in columns.items()} for i in range(len(labels))]
+        )
+    for site, values in columns.items():
+        if values.dtype.kind not in "biuf":
+            raise DataError(f"Site {site!r}: the data are not numbers. Convert them first.")
+        if values[0].size == 1 == np.prod(reader.shapes[site]):
+            columns[site] = values.reshape(-1, *reader.shapes[site])
+        elif reader.fits(site, values.shape) and not reader.fits(site, values.shape[1:]):
+            raise SizeError(
+                f"Site {site!r}: shape {values.shape} is one data set. Use estimate, or stack several."
+            )
+        reader.require_shape(site, columns[site].shape[1:])
+    reader.require_paired({site: values.shape[1:] for site, values in columns.items()})
+    return DataSets(labels, columns, {})
+
+
+def _from_items(reader: Reader, labels: pd.Index | None, items: Sequence[Any]) -> DataSets:
+    if not len(items):
+        raise DataError("There are no data sets. Pass at least one.")
+    columns: dict[str, list[np.ndarray | None]] = {site: [] for site in reader.shapes}
+    errors: dict[int, DataError] = {}
+    for i, item in enumerate(items):
+        try:
+            by_site: Mapping[str, np.ndarray] = reader.one(item)
+        except DataError as error:
+            by_site, errors[i] = {}, error
+        for site, column in columns.items():
+            column.append(by_site.get(site))
+    if len(errors) == len(items):
+        raise errors[0]
+    labels = pd.RangeIndex(len(items)) if labels is None else labels
+    return DataSets(labels, columns, {i: str(error) for i, error in errors.items()})
+
+
+def _from_batch(reader: Reader, batch: Batch) -> DataSets:
+    """The data as the sites observe them, checked against what the estimator was trained for."""
+    bound = batch.problem
+    if (
+        not reader.masks
+        and reader.design is not None
+        and set(reader.arguments.values()) == batch.arguments.keys()
+        and all(
+            site in bound.observed and reader.fits(site, bound.sites[site].shape) for site in reader.shapes
+        )
+    ):
+        reader.require_design(bound)
+        data = {site: batch.arguments[str(path)] for site, path in reader.arguments.items()}
+        return _from_columns(reader, data)._replace(labels=batch.labels)
+    columns: dict[str, list[np.ndarray | None]] = {site: [None] * len(batch) for site in reader.shapes}
+    invalid = dict(batch.invalid)
+    for group in batch.groups:
+        members = _members_of_right_size(reader, group, invalid)
+        if not members:
+            continue
+        if group.padded is None:
+            reader.require_design(group.problem)
+        else:  # the least and the greatest size, as a distribution may read it
+            sizes = sum(
+                counts[members] for site in reader.shapes if (counts := group.site_sizes(site)) is not None
+            )
+            for i in {int(np.argmin(sizes)), int(np.argmax(sizes))}:
+                reader.require_design(batch.member(group.rows[members[i]]))
+        for path in design_arguments(group.problem) & group.varying.keys() if reader.design else ():
+            stack = group.varying[path][members]
+            if not np.array_equal(stack[1:], stack[:-1], equal_nan=True):
+                raise DataError(
+                    f"Argument {path} is part of the design, and differs between the data sets. An "
+                    "estimator is tied to one design; use ts.posterior or ts.mle on this batch."
+                )
+        for site, column in columns.items():
+            observed = group.observations[site]
+            for i in members:
+                values, row, true_rows = observed.value[i], int(group.rows[i]), group.true_rows(site, i)
+                try:
+                    reader.require_mask(site, np.broadcast_to(observed.mask[i], values.shape)[true_rows])
+                    column[row] = values[true_rows]
+                except DataError as error:
+                    invalid[row] = str(error)
+    return DataSets(batch.labels, columns, invalid)
+
+
+def _members_of_right_size(reader: Reader, group: Group, invalid: dict[int, str]) -> list[int]:
+    """Positions within the group. Adds the others to ``invalid``."""
+    members = []
+    sizes = {site: group.site_sizes(site) for site in reader.shapes.keys() & group.problem.sites.keys()}
+    for i, row in enumerate(group.rows.tolist()):
+        try:
+            for site, counts in sizes.items():
+                shape = group.problem.sites[site].shape
+                reader.require_shape(site, shape if counts is None else (int(counts[i]), *shape[1:]))
+            members.append(i)
+        except SizeError as error:
+            invalid[row] = str(error)
+    return members

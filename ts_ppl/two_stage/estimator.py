@@ -1,84 +1,40 @@
-"""A trained Two-Stage estimator."""
+"""A trained Two-Stage estimator as the user holds it, and ``load``."""
 
 import warnings
-from dataclasses import dataclass, field
-from html import escape
+from dataclasses import dataclass, replace
 from os import PathLike
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from ts_ppl._core.errors import DataError, FitError, ReliabilityWarning
-from ts_ppl._core.labels import entry_names, flatten, unflatten
-from ts_ppl._core.seeds import Seed
-from ts_ppl.batching.batch import Batch, warn_invalid
+from ts_ppl._core.errors import DataError, ModelError, ReliabilityWarning
+from ts_ppl._core.labels import entry_names
+from ts_ppl._core.seeds import Seed, entropy
+from ts_ppl._core.threads import single_blas
+from ts_ppl.batching.batch import warn_invalid
 from ts_ppl.losses import Loss
 from ts_ppl.model.problem import Problem
-from ts_ppl.regressors.base import Rule, Task, pieces
-from ts_ppl.results.estimate import Estimate, Intervals
-from ts_ppl.two_stage.application import apply
-from ts_ppl.two_stage.batches import read_batch
-from ts_ppl.two_stage.calibration import Calibration
-from ts_ppl.two_stage.data_sets import DataSets
-from ts_ppl.two_stage.first_stage import FirstStage
-from ts_ppl.two_stage.probes import Probes
-from ts_ppl.two_stage.reader import Reader
-from ts_ppl.two_stage.support import Support
-from ts_ppl.two_stage.typicality import Typicality
+from ts_ppl.results.display import Printable, Printout
+from ts_ppl.results.estimate import Estimate
+from ts_ppl.simulation.runner import Runner
+from ts_ppl.storage.tree import UnstorableError
+from ts_ppl.two_stage.data_sets import DataSets, read_many
+from ts_ppl.two_stage.refinement import refined_stages
+from ts_ppl.two_stage.saving.registry import FORMAT
+from ts_ppl.two_stage.saving.user_code import with_code, without_code
+from ts_ppl.two_stage.sources import ModelSource, SimulationPlan
+from ts_ppl.two_stage.stages import TrainedStages
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Estimator:
+class Estimator(TrainedStages, Printable):
     """Made by ``ts.train``. ``print(estimator)`` tells what was chosen and how well it learned.
 
     Attributes:
         training: ``simulations`` used, how many were ``dropped`` as not finite, ``seconds`` and ``risk``.
     """
-
-    reader: Reader
-    first_stage: FirstStage
-    rule: Rule
-    support: Support
-    calibration: Calibration
-    typicality: Typicality
-    loss: Loss
-    held_out: dict[str, np.ndarray]
-    training: dict[str, Any] = field(default_factory=dict)
-    probes: Probes | None = None
-
-    @classmethod
-    def calibrated(
-        cls,
-        reader: Reader,
-        first_stage: FirstStage,
-        names: list[str],
-        rule: Rule,
-        task: Task,
-        support: Support,
-        false_alarm: float,
-    ) -> "Estimator":
-        core, task = task.training.inputs.core, task.limited(16_000)
-        held = task.held_out
-        guess, held_guess = rule.predict(task.training.inputs), rule.predict(held.inputs)
-        if not all(np.isfinite(part).all() for part in held_guess):
-            raise FitError(
-                "The second stage gives NaN or infinite estimates on held-out simulations. The simulated "
-                "values span too many orders of magnitude: narrow the priors, or model the logs."
-            )
-        errors = np.abs(
-            flatten(support.project(held_guess.point, held_guess.scale), support.shapes) - held.targets
-        )
-        spread = np.abs(held.targets - np.median(held.targets, axis=0))
-        scores = {
-            "rmse": np.sqrt(held.mean(errors**2)),
-            "prior sd": np.sqrt(held.mean((held.targets - held.mean(held.targets)) ** 2)),
-            "median error": np.median(errors, axis=0),
-            "shrinkage": np.median(errors, axis=0) / np.maximum(np.median(spread, axis=0), 1e-300),
-        }
-        calibration = Calibration.fit(rule, task, guess, held_guess)
-        typicality = Typicality.fit(rule, task, guess, held_guess, core, names, false_alarm)
-        return cls(reader, first_stage, rule, support, calibration, typicality, task.loss, scores)
 
     @property
     def validation(self) -> pd.DataFrame:
@@ -132,7 +88,7 @@ class Estimator:
         mapping of what ``estimate`` takes. Unusable data sets get the status ``"invalid"``, NaN results and
         one warning. Atypical ones bring a warning if they are more, or further out, than chance explains.
         """
-        sets = read_batch(self.reader, data) if isinstance(data, Batch) else self.reader.many(data)
+        sets = read_many(self.reader, data)
         result, excess = self._apply(sets, single=False)
         warn_invalid(
             {i: why for i, why in result.reasons.items() if result.status[i] == "invalid"}, sets.labels
@@ -157,66 +113,64 @@ class Estimator:
         ``num_simulations`` is the number in each round. The intervals are calibrated on the last round.
         ``executor`` runs the simulations, as in ``ts.train``.
         """
-        from ts_ppl.two_stage.refinement import refine
-
-        return refine(self, problem, seed, num_simulations, executor)
+        if not isinstance(problem, Problem):
+            raise TypeError(
+                f"refine simulates the model, so it takes model.bind(...), not {type(problem).__name__}."
+            )
+        start = self.quietly(problem)
+        plan = SimulationPlan(entropy(seed), sizes=self.reader.sizes, runner=Runner.of(executor, None, None))
+        with single_blas():
+            local = refined_stages(self, ModelSource(problem, plan), start, seed, num_simulations)
+        return replace(Estimator(**vars(local)).estimate(problem), method="Refined Two-Stage")
 
     def save(self, path: str | PathLike[str]) -> None:
-        """Write the estimator to one file, which ``ts.load`` reads."""
-        from ts_ppl.two_stage.saving.files import save
+        """Write the estimator to one file, which ``ts.load`` reads. If that fails, an older file stays."""
+        try:
+            FORMAT.save(Path(path), without_code(TrainedStages(**vars(self))))
+        except UnstorableError as failure:
+            raise ModelError(
+                f"The estimator cannot be saved without pickle: it holds {failure}. Keep settings and fitted "
+                "values as numbers, text and arrays, and use a second stage from ts.regressors."
+            ) from failure
 
-        save(self, path)
-
-    def _apply(self, sets: DataSets, single: bool) -> tuple[Estimate, np.ndarray]:
-        guess, excess, atypical, invalid = apply(self, sets)
-        shapes = self.support.shapes
-
-        def by_site(flat: np.ndarray) -> dict[str, np.ndarray]:
-            return {
-                name: values[()] for name, values in unflatten(flat[0] if single else flat, shapes).items()
-            }
-
-        def limits(prob: float) -> Intervals:
-            ends = np.empty((2, *guess.centre.shape))
-            with np.errstate(all="ignore"):
-                for rows in pieces(len(excess)):
-                    ends[:, rows] = self.calibration.limits(guess.take(rows), prob)
-            low, high = (by_site(self.support.clip(end)) for end in ends)
-            return {name: (low[name], high[name]) for name in shapes}
-
-        status: Any = np.where(excess > 1, "atypical", "ok")
-        status[list(invalid)] = "invalid"
-        point, sd = by_site(guess.point), by_site(guess.scale * self.calibration.spread)
-        status, labels = (str(status[0]), None) if single else (status, sets.labels)
-        reasons = dict(sorted((atypical | invalid).items()))
-        return Estimate(point, sd, status, "Two-Stage", limits, labels, reasons), excess
-
-    def _facts(self) -> dict[str, str]:
-        record = self.training
+    def _printout(self) -> Printout:
+        record, reader = self.training, self.reader
         dropped = f", {record['dropped']:,} dropped as not finite" if record["dropped"] else ""
         loss = getattr(self.loss, "__name__", None) or repr(self.loss).removesuffix("()")
-        return {
-            "data": ", ".join(f"{site} {self.reader.takes(site)}" for site in list(self.reader.shapes)[:6]),
-            **(
-                {"nuisance": f"{', '.join(record['nuisance'])} (name in targets= to estimate)"}
-                if record["nuisance"]
-                else {}
-            ),
+        facts = {"data": ", ".join(f"{site} {reader.takes(site)}" for site in list(reader.shapes)[:6])}
+        if record["nuisance"]:
+            facts["nuisance"] = f"{', '.join(record['nuisance'])} (name in targets= to estimate)"
+        facts |= {
             "first stage": self.first_stage.description,
             "second stage": self.rule.description,
             "objective": f"{record['risk']} risk, {loss} loss",
             "training": f"{record['simulations']:,} simulations{dropped}, {record['seconds']:.1f} s",
             "atypical": f"flags about {self.typicality.false_alarm:.1%} of the model's own data",
         }
+        return Printout("Two-Stage estimator", self.validation, facts, "Errors on held-out simulations", 3)
 
-    def __repr__(self) -> str:
-        facts = "".join(f"  {key:<13} {value}\n" for key, value in self._facts().items())
-        table = self.validation.to_string(float_format="{:.3g}".format, max_rows=20)
-        return f"Two-Stage estimator\n{facts}Errors on held-out simulations\n{table}"
 
-    def _repr_html_(self) -> str:
-        facts = "".join(f"<li>{key}: {escape(value)}</li>" for key, value in self._facts().items())
-        table = self.validation.to_html(float_format="{:.3g}".format, max_rows=20)
-        return (
-            f"<p><b>Two-Stage estimator</b></p><ul>{facts}</ul><p>Errors on held-out simulations</p>{table}"
-        )
+def load(
+    path: str | PathLike[str],
+    *,
+    summary: Any = None,
+    features: Any = None,
+    problem: Problem | None = None,
+    loss: Loss | None = None,
+) -> Estimator:
+    """The estimator that ``estimator.save(path)`` wrote. Nothing in the file is imported or run.
+
+    A file holds no code, so pass any of your own that the estimator uses. It is checked against stored
+    outputs, and a ``ModelError`` says what is missing or wrong. A damaged, foreign or newer file raises
+    ``DataError``.
+
+    Args:
+        summary: Your summary functions or objects, as ``ts.train`` took them.
+        features: Your feature functions or maps, as ``ts.regressors.Linear`` took them.
+        problem: For the ``Score`` summary: the model, bound to any data of the same design.
+        loss: Your loss function. Only ``refine`` needs it.
+    """
+    if problem is not None and not isinstance(problem, Problem):
+        raise TypeError(f"problem= takes model.bind(...), not {type(problem).__name__}.")
+    code = {"summary": summary, "features": features, "problem": problem, "loss": loss}
+    return Estimator(**vars(with_code(FORMAT.load(Path(path)), code)))

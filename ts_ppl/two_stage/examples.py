@@ -1,8 +1,9 @@
 """Reduces a source's pairs to training examples, one chunk at a time."""
 
 import warnings
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from contextlib import closing, nullcontext
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -10,21 +11,27 @@ import jax
 import numpy as np
 
 from ts_ppl._core.errors import DataError, ModelError, ReliabilityWarning
-from ts_ppl._core.labels import Shapes, unflatten
+from ts_ppl._core.labels import flatten, unflatten
 from ts_ppl._core.limits import require_memory
 from ts_ppl._core.progress import progress
-from ts_ppl.losses import Loss
+from ts_ppl.distributions.code_digest import code_digest
 from ts_ppl.regressors.algebra import Scaler
-from ts_ppl.regressors.base import Examples, Inputs, Task
-from ts_ppl.simulation.chunking import Chunk, cut, length, regrouped
+from ts_ppl.regressors.base import Examples, Inputs
+from ts_ppl.simulation.boxes import tracing
+from ts_ppl.simulation.cache import Cache, Record
+from ts_ppl.simulation.chunking import Chunk, cut, length, padded, regrouped, spans
+from ts_ppl.simulation.runner import Work
 from ts_ppl.summaries.base import Applied
+from ts_ppl.summaries.block import Ranks
+from ts_ppl.summaries.function import FunctionPart
+from ts_ppl.summaries.score import ScorePart
 from ts_ppl.two_stage.first_stage import FirstStage
-from ts_ppl.two_stage.reduction import Reduction
 from ts_ppl.two_stage.sources import SLOW_FULL, Source
 
 Weight = Callable[[Mapping[str, Any]], Any]
 _WARN_DROPPED, _MOST_DROPPED = 0.005, 0.1
 _VALUE_BUDGET = 1.4e8
+_PROBES, _PROBE_VALUES = 8, 2**16
 _BLOCK, MOST_STREAMED = 4096, 500_000_000
 
 
@@ -34,14 +41,73 @@ def require_room(count: int, width: int) -> None:
     require_memory(24 * count * width, f"Training on {count:,} simulations", remedy)
 
 
+@dataclass(frozen=True, eq=False)
+class Reduction:
+    """A source's pairs reduced to summaries, wherever they are drawn. Only those travel and are cached.
+
+    Its chunks hold ``"targets"``, and each summary under its position.
+    """
+
+    source: Source
+    first_stage: FirstStage
+    ranks: Ranks
+
+    def run(self, start: int, stop: int) -> Generator[Chunk, None, None]:
+        source = self.source
+        if source.kept and (kept := min(length(source.kept), stop)) > start:
+            yield from self._reduced([cut(source.kept, slice(start, kept))], start)
+            start = kept
+        work = Work(
+            self,
+            source.grain(self.ranks),
+            min(source.data_size, 128) + sum(int(np.prod(shape)) for shape in source.shapes.values()),
+            source.slow,
+            source.stream,
+        )
+        yield from source.plan.runner.run(work, start, stop)
+
+    def __call__(self, start: int, stop: int) -> Iterator[Chunk]:
+        return self.of_one_width(self._reduced(self.source.chunks(start, stop, self.ranks), start))
+
+    def _reduced(self, chunks: Iterable[Chunk], start: int) -> Iterator[Chunk]:
+        for chunk in chunks:
+            offset, start = start, start + length(chunk)
+            if not self.source.slow:
+                yield self._summaries(chunk)
+                continue
+            # A slow source's chunks can be of any size, and the last bits of a summary may depend on it.
+            size = 16 if self.source.data_size <= 2**16 else 1
+            for span in spans(offset, start, size):
+                numbers, rows = padded(*span, size)
+                yield cut(self._summaries(cut(chunk, numbers - offset)), rows)
+
+    def _summaries(self, chunk: Chunk) -> Chunk:
+        runs_model = any(isinstance(part, ScorePart) for part in self.first_stage.parts)
+        with tracing if runs_model else nullcontext():
+            summaries = self.first_stage.summarise(chunk, self.ranks)
+        return {str(i): summary for i, summary in enumerate(summaries)} | {
+            "targets": flatten(chunk, self.source.shapes)
+        }
+
+    def of_one_width(self, chunks: Iterable[Chunk], widths: set[int] | None = None) -> Iterator[Chunk]:
+        """The same chunks, unless their widths differ from one another or from the ``widths`` seen before."""
+        widths = set() if widths is None else widths
+        for chunk in chunks:
+            widths.add(sum(values.shape[1] for name, values in chunk.items() if name != "targets"))
+            if len(widths) > 1:
+                raise ModelError(
+                    f"The summary {self.first_stage.description} gives {max(widths)} numbers "
+                    f"for some data sets and {min(widths)} for others. Make its length fixed."
+                )
+            yield chunk
+
+
 class Collector:
     """Summarises as many of a source's pairs as are asked for. ``count`` of them have been used so far."""
 
-    def __init__(
-        self, source: Source, first_stage: FirstStage, weight: Weight | None = None, repeats: int = 1
-    ):
-        self.source, self.first_stage, self.weight, self.repeats = source, first_stage, weight, repeats
-        self.ranks = source.shortcuts(first_stage)
+    def __init__(self, source: Source, first_stage: FirstStage, weight: Weight | None = None):
+        self.source, self.first_stage, self.weight = source, first_stage, weight
+        self.ranks, self.repeats = source.shortcuts(first_stage.ranks()), source.plan.repeats
         self.count = self.dropped = 0
         self.names: list[str] = []
         self._arrays: list[np.ndarray] = []
@@ -97,8 +163,8 @@ class Collector:
         return (
             f"{self.dropped:,} of {self.count:,} simulations gave NaN or infinite values at site "
             f"{next(iter(self.source.data_shapes))!r} or in its summary, the first at {example}. "
-            "Dropping them "
-            "changes the prior. Narrow the priors, or guard the model and the summary against overflow."
+            "Dropping them changes the prior. Narrow the priors, or guard the model and the summary "
+            "against overflow."
         )
 
     def _blocks(self, start: int, stop: int, hold: bool) -> Iterator[list[np.ndarray]]:
@@ -114,9 +180,8 @@ class Collector:
         size = max(_BLOCK // self.repeats, 1) * self.repeats
         run = self._reduction.run(start, stop)
         with progress("Simulating", stop - start, "data sets") as bar, closing(run):
-            yield from map(
-                self._encoded, regrouped(watched(self._reduction.of_one_width(run, self._widths)), size)
-            )
+            chunks = watched(self._reduction.of_one_width(run, self._widths))
+            yield from map(self._encoded, regrouped(chunks, size))
 
     def _encoded(self, chunk: Chunk) -> list[np.ndarray]:
         summaries = [np.ascontiguousarray(chunk[str(i)]) for i in range(len(chunk) - 1)]
@@ -166,16 +231,8 @@ class Collector:
         return weights
 
 
-def make_task(
-    examples: Examples,
-    shapes: Shapes,
-    low: np.ndarray,
-    high: np.ndarray,
-    loss: Loss,
-    seed: int,
-    repeats: int = 1,
-) -> Task:
-    """Hold out a share of the examples: a fifth of a few, and 8,192 of many."""
+def hold_out(examples: Examples, repeats: int = 1) -> tuple[Examples, Examples]:
+    """The examples to train on, and those held out: a fifth of a few, and 8,192 of many."""
     if len(examples) < 25:
         raise ModelError(
             f"Only {len(examples)} simulations are usable. Raise num_simulations, or widen weight=."
@@ -185,9 +242,38 @@ def make_task(
             "The summary is the same for every simulation, so it teaches nothing. Choose another."
         )
     count = len(examples)
-    held = (
-        max(int(min(count / 5, max(count / 10, 1000), 8192) if count < 40_000 else 8192) // repeats, 1)
-        * repeats
-    )
-    training, held_out = examples.take(slice(held, None)), examples.take(slice(held))
-    return Task(training, held_out, shapes, low, high, loss, seed, repeats)
+    share = min(count / 5, max(count / 10, 1000)) if count < 40_000 else 8192
+    held = max(int(share) // repeats, 1) * repeats
+    return examples.take(slice(held, None)), examples.take(slice(held))
+
+
+def require_summary(cache: Cache, source: Source, first_stage: FirstStage) -> None:
+    """A cache knows its summary by the values that it gives for a few stored data sets, and by its code."""
+    parts = first_stage.parts
+    code = [code_digest(part.function) if isinstance(part, FunctionPart) else None for part in parts]
+
+    def values(data: Chunk) -> list[np.ndarray]:
+        return [np.asarray(part.summarise(data)) for part in parts]
+
+    def make() -> Record:
+        pairs = source.first(int(np.clip(_PROBE_VALUES // source.data_size, 1, _PROBES)))
+        data = {site: pairs[site] for site in source.data_shapes}
+        arrays = {f"data {site}": array for site, array in data.items()}
+        arrays |= {f"summary {i}": array for i, array in enumerate(values(data))}
+        return Record({"description": first_stage.description, "code": code}, arrays)
+
+    def differs(record: Record) -> str | None:
+        how = (
+            f"it holds {record.facts['description']}, and {first_stage.description} has other code or values"
+        )
+        data = {site: record.arrays.get(f"data {site}") for site in source.data_shapes}
+        if record.facts["code"] != code or any(array is None for array in data.values()):
+            return how
+        for i, current in enumerate(values(data)):  # type: ignore[arg-type]
+            stored = record.arrays[f"summary {i}"]
+            noise = 1e-9 * np.abs(stored[np.isfinite(stored)]).clip(max=1).max(initial=0)
+            if current.shape != stored.shape or not np.allclose(current, stored, 1e-6, noise, equal_nan=True):
+                return how
+        return None
+
+    cache.require("summary", make, differs)

@@ -1,29 +1,24 @@
 """The first stage of an estimator: its summaries, side by side."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
 import numpy as np
 
+from ts_ppl._core.errors import ModelError
 from ts_ppl._core.threads import in_threads
 from ts_ppl.regressors.base import Inputs
+from ts_ppl.summaries import Identity, LeastSquares
 from ts_ppl.summaries.base import Applied, Context, Part, Summary, side_by_side
-from ts_ppl.summaries.block import SIZE, Data
+from ts_ppl.summaries.block import SIZE, Data, Ranks, Sizes, nominal_size
+from ts_ppl.summaries.defaults import default_parts
 from ts_ppl.summaries.function import Function
 from ts_ppl.summaries.iid.quantiles import Quantiles
+from ts_ppl.summaries.score import ScorePart
 
-# By site: the sample size, and the order statistics that stand in for the sample.
-Ranks = Mapping[str, tuple[int, np.ndarray]]
-Sizes = tuple[int, int]
 _CACHE_VALUES = 2**17
-
-
-def nominal_size(sizes: Sizes) -> int:
-    """The size that summaries are set up for. It lies past the range, since at this size alone quantiles need
-    no interpolation, which would make such data sets look atypical."""
-    return 2 * sizes[1]
 
 
 def attach(summary: Any, context: Context) -> list[Part]:
@@ -38,7 +33,7 @@ def attach(summary: Any, context: Context) -> list[Part]:
     return (summary if isinstance(summary, Summary) else Function(summary)).attach(context)
 
 
-def quantiles_of(part: Part) -> tuple[str, int, Quantiles] | None:
+def _sample_quantiles(part: Part) -> tuple[str, int, Quantiles] | None:
     """The site, the sample size and the summary, if ``part`` is the quantiles of all of one site's values."""
     if isinstance(part, Applied) and isinstance(part.summary, Quantiles):
         block = part.block
@@ -55,20 +50,28 @@ class FirstStage:
     parts: tuple[Part, ...]
     sizes: Sizes | None = None
 
+    @classmethod
+    def of(cls, summary: Any, context: Context) -> "FirstStage":
+        """For a ``summary=`` argument. None chooses from the structure of the data."""
+        parts = default_parts(context) if summary is None else attach(summary, context)
+        for part in parts if context.sizes else ():
+            if isinstance(getattr(part, "summary", part), ScorePart | Identity | LeastSquares):
+                raise ModelError(
+                    f"The summary {part.description} is tied to one sample size. Choose another, such as "
+                    "Quantiles or Moments, or leave sizes= out."
+                )
+        return cls(tuple(parts), context.sizes)
+
     def at(self, size: int) -> "FirstStage":
         """A first stage of the same kind for one sample size."""
         if self.sizes is None:
             return self
-        return FirstStage(
-            tuple(
-                replace(
-                    part, block=replace(part.block, rows=part.block.rows // nominal_size(self.sizes) * size)
-                )
-                if isinstance(part, Applied)
-                else part
-                for part in self.parts
-            )
-        )
+        parts = list(self.parts)
+        for i, part in enumerate(parts):
+            if isinstance(part, Applied):
+                rows = part.block.rows // nominal_size(self.sizes) * size
+                parts[i] = replace(part, block=replace(part.block, rows=rows))
+        return FirstStage(tuple(parts))
 
     @property
     def description(self) -> str:
@@ -76,39 +79,39 @@ class FirstStage:
 
     def ranks(self) -> Ranks:
         """The order statistics that suffice, for each site of which only quantiles are taken."""
-        found: dict[str, tuple[int, np.ndarray]] = {}
+        by_site: dict[str, tuple[int, np.ndarray]] = {}
         needed_whole: set[str] = set()
         for part in self.parts:
             if not isinstance(part, Applied):
                 return {}
-            if own := quantiles_of(part):
-                site, size, quantiles = own
-                found[site] = size, np.union1d(found.get(site, (0, []))[1], quantiles.ranks(size)).astype(int)
-            else:
+            if (sample := _sample_quantiles(part)) is None:
                 needed_whole.update(part.block.sites)
-        return {site: ranks for site, ranks in found.items() if site not in needed_whole}
+                continue
+            site, size, quantiles = sample
+            if self.sizes and not (size == nominal_size(self.sizes) and quantiles.are_order_statistics(size)):
+                return {}
+            earlier = by_site.get(site, (size, []))[1]
+            by_site[site] = size, np.union1d(earlier, quantiles.ranks(size)).astype(int)
+        return {site: ranks for site, ranks in by_site.items() if site not in needed_whole}
 
     def summarise(self, data: Data, ranks: Ranks | None = None) -> list[np.ndarray]:
         """Each part's summary. Sites in ``ranks`` hold those order statistics, not whole samples."""
         summaries = []
         with np.errstate(all="ignore"):  # overflowing simulations are counted afterwards
             for part in self.parts:
-                own = quantiles_of(part)
-                if ranks and own and own[0] in ranks:
-                    site, size, quantiles = own
-                    summaries.append(
-                        side_by_side(
-                            quantiles.interpolate(np.asarray(data[site])[:, None], ranks[site][1], size)
-                        )
-                    )
+                if ranks and (sample := _sample_quantiles(part)) and sample[0] in ranks:
+                    site, size, quantiles = sample
+                    statistics = np.asarray(data[site])[:, None]
+                    summaries.append(side_by_side(quantiles.interpolate(statistics, ranks[site][1], size)))
                 else:
                     summaries.append(_in_pieces(part, data))
         return [*summaries, data[SIZE][:, None]] if self.sizes else summaries
 
     def encode(self, summaries: Sequence[np.ndarray]) -> Inputs:
-        own = summaries[: len(self.parts)]
+        """What the second stage sees of the output of ``summarise``."""
+        by_part = summaries[: len(self.parts)]
         with np.errstate(all="ignore"):
-            encodings = [part.encode(summary) for part, summary in zip(self.parts, own, strict=True)]
+            encodings = [part.encode(summary) for part, summary in zip(self.parts, by_part, strict=True)]
             core, extra = (np.concatenate(arrays, axis=1) for arrays in zip(*encodings, strict=True))
             known = core[:, :0]
             if self.sizes:
@@ -116,7 +119,7 @@ class FirstStage:
                 known, small = np.log(summaries[-1]), (self.sizes[0] / summaries[-1]) ** 0.5
                 extra = np.concatenate([extra, small, small**2, small * core, small * extra], axis=1)
                 core = np.concatenate([core, known], axis=1)
-        return Inputs(np.concatenate(own, axis=1), core, extra, known)
+        return Inputs(np.concatenate(by_part, axis=1), core, extra, known)
 
     def names(self, summaries: Sequence[np.ndarray]) -> list[str]:
         """A name for each core entry."""

@@ -8,11 +8,12 @@ from ts_ppl._core.errors import DataError
 from ts_ppl._core.labels import flatten
 from ts_ppl._core.seeds import entropy
 from ts_ppl.regressors.base import Examples, Regressor, Rule, Task
-from ts_ppl.regressors.minimax.search import Minimax, Outcome, Search, draw_numbers
+from ts_ppl.regressors.minimax.search import Minimax, MinimaxSearch, Outcome, draw_numbers
 from ts_ppl.regressors.minimax.steps import ranks
 from ts_ppl.simulation.chunking import joined
 from ts_ppl.two_stage.examples import Collector
 from ts_ppl.two_stage.sources import ModelSource
+from ts_ppl.two_stage.support import flat_bounds
 
 _CANDIDATES, _CANDIDATE_VALUES = 2**14, 2**22
 _MOST_DRAWS, _MOST_SETS, _DEFAULT_REPEATS = 256, 130_000, 16
@@ -51,7 +52,7 @@ def _spread_out(points: np.ndarray, count: int) -> np.ndarray:
     return np.append(np.array(chosen, int), np.delete(np.arange(len(points)), chosen))[:count]
 
 
-class _Design(ModelSource):
+class _ConstraintSource(ModelSource):
     """A model's simulations at chosen draws, whose parameters are ``targets``."""
 
     def __init__(self, source: ModelSource, task: Task, count: int, tail: float):
@@ -61,16 +62,12 @@ class _Design(ModelSource):
         shapes = self.shapes | others
         size = sum(int(np.prod(shape)) for shape in shapes.values())
         wanted = max(min(_CANDIDATES, _CANDIDATE_VALUES // size), 2 * count)
-        proposer = replace(sampler, names=tuple(shapes), entropy=entropy(self.seed, 21))
+        proposer = replace(sampler, names=tuple(shapes), entropy=entropy(self.plan.seed, 21))
         pool = joined(proposer.chunks(0, wanted, min(wanted, 1024)))
         values = flatten(pool, shapes)
-        low, high = (
-            np.concatenate(
-                [getattr(task, end)]
-                + [np.broadcast_to(getattr(problem.domain(n), end), s).ravel() for n, s in others.items()]
-            )
-            for end in ("low", "high")
-        )
+        domains = {name: problem.domain(name) for name in others}
+        low, high = flat_bounds(domains, others) if others else (np.zeros(0), np.zeros(0))
+        low, high = np.append(task.low, low), np.append(task.high, high)
         rows = np.flatnonzero(np.isfinite(values).all(1))
         rows = rows[_inside(values[rows], low, high, tail)]
         # Ranks alone would crowd the tails together, and values alone the small end of a wide scale.
@@ -83,7 +80,7 @@ class _Design(ModelSource):
         near = min(2 * len(rows) ** (-1 / dimensions), 0.3)  # about as close as the pool comes to a corner
         for name in filter(self._is_free, sampler.shared):
             _move_to_edges(self._latents[name][: _extreme_count(count)], pool[name][rows], near)
-        self._sampler = replace(sampler, entropy=entropy(self.seed, 22), proposal={})
+        self._sampler = replace(sampler, entropy=entropy(self.plan.seed, 22), proposal={})
         self._draws = np.zeros(0, int)
         self.gap = max(_extreme_count(count), count // 4) ** (-1 / dimensions)
 
@@ -116,9 +113,11 @@ class _Design(ModelSource):
         return shares / shares.sum()
 
 
-def bayes_draws(requested: int | None, repeats: int | None) -> int | None:
+def bayes_draws(options: Minimax) -> int | None:
     """The draws, of one data set each, for the Bayes rule that minimax starts from."""
-    return requested and max(requested, min(requested * (repeats or _DEFAULT_REPEATS), 40_000))
+    return options.draws and max(
+        options.draws, min(options.draws * (options.repeats or _DEFAULT_REPEATS), 40_000)
+    )
 
 
 def _recorded_groups(examples: Examples, repeats: int | None) -> np.ndarray | None:
@@ -134,24 +133,15 @@ def _recorded_groups(examples: Examples, repeats: int | None) -> np.ndarray | No
 
 
 def fit_minimax(
-    options: Minimax,
-    rule: Rule,
-    task: Task,
-    regressor: Regressor | None,
-    collector: Collector,
-    repeats: int | None,
-    draws: int | None,
+    options: Minimax, rule: Rule, task: Task, regressor: Regressor | None, collector: Collector
 ) -> tuple[Rule, list[Collector]]:
-    """The minimax rule that starts from the Bayes ``rule``, and the collector of any further simulations.
-
-    ``repeats`` and ``draws`` are what the user asked for.
-    """
-    source, cautious = collector.source, repeats is None
+    """The minimax rule that starts from the Bayes ``rule``, and the collector of any further simulations."""
+    source, repeats, draws = collector.source, options.repeats, options.draws
     if repeats == 1 or not isinstance(source, ModelSource):
         examples = task.training.take(_inside(task.training.targets, task.low, task.high, options.tail))
         groups = _recorded_groups(examples, repeats)
         gap = 0.0 if groups is None else (groups.max() + 1) ** (-1 / len(task.low))
-        search = Search(options, rule, task, regressor, cautious, gap)
+        search = MinimaxSearch(options, rule, task, regressor, gap)
         outcomes = search.outcomes(examples, groups)
         return search.finished(outcomes, examples.targets), []
     budget = min(collector.affordable if draws is None else draws * _DEFAULT_REPEATS, _MOST_SETS)
@@ -160,14 +150,14 @@ def fit_minimax(
         first, rounds = max(int(_FIRST_SHARE * budget / draws), 2), _ROUNDS
     else:
         draws, first, rounds = draws or int(np.clip(budget // repeats, 50, 4096)), repeats, 0
-    design = _Design(source, task, draws, options.tail)
-    search = Search(options, rule, task, regressor, cautious, design.gap)
-    further = Collector(design, collector.first_stage, collector.weight)
-    count = design.add(np.full(len(design.targets), first))
+    constraints = _ConstraintSource(source, task, draws, options.tail)
+    search = MinimaxSearch(options, rule, task, regressor, constraints.gap)
+    further = Collector(constraints, collector.first_stage, collector.weight)
+    count = constraints.add(np.full(len(constraints.targets), first))
     for left in range(rounds, -1, -1):
         examples = further.examples(count)
-        design.note(further.targets)
+        constraints.note(further.targets)
         outcomes = search.outcomes(examples, draw_numbers(examples.targets), final=not left)
         if left:
-            count = design.add(design.contenders(outcomes) * max(budget - count, 0) / left)
+            count = constraints.add(constraints.contenders(outcomes) * max(budget - count, 0) / left)
     return search.finished(outcomes, examples.targets), [further]

@@ -1,4 +1,4 @@
-"""Turns whatever the user holds into checked data for an estimator."""
+"""What an estimator's data must be like, and one data set checked against that."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -11,10 +11,9 @@ import pandas as pd
 from ts_ppl._core.arrays import as_numbers
 from ts_ppl._core.domain import Domain
 from ts_ppl._core.errors import DataError
-from ts_ppl.batching.batch import Batch, aligned, split
+from ts_ppl.batching.batch import Batch
 from ts_ppl.model.data_arguments import plain_argument
 from ts_ppl.model.problem import Problem
-from ts_ppl.two_stage.data_sets import DataSets
 from ts_ppl.two_stage.design import Design
 from ts_ppl.two_stage.layout import data_masks
 
@@ -54,6 +53,11 @@ class Reader:
             any(constant.size > 1 for name in sites for constant in problem.laws.constants((name, "law"))),
         )
 
+    @classmethod
+    def for_pairs(cls, shapes: dict[str, tuple[int, ...]]) -> "Reader":
+        # The supports were only guessed from the pairs, so new data outside them are atypical, not invalid.
+        return cls(shapes, dict.fromkeys(shapes, Domain()), dict.fromkeys(shapes, ""))
+
     def for_sizes(self, sizes: tuple[int, int] | None) -> "Reader":
         if sizes is None:
             return self
@@ -76,17 +80,17 @@ class Reader:
         elif isinstance(data, pd.DataFrame) and self.shapes.keys() <= set(data.columns):
             data = self._table_columns(data)
         elif not isinstance(data, Mapping):
-            data = {self._bare_site(): data}
-        data = self._by_site(data)
+            data = {self.bare_site(): data}
+        data = self.by_site(data)
         if data.keys() != self.shapes.keys():
             raise DataError(
                 f"The data name {list(data)}, but the data sites are {list(self.shapes)}. Use those names."
             )
         arrays = {name: self._shaped(name, data[name]) for name in self.shapes}
-        self._require_paired({name: array.shape for name, array in arrays.items()})
+        self.require_paired({name: array.shape for name, array in arrays.items()})
         return arrays
 
-    def _require_paired(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
+    def require_paired(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
         if self.sizes and len({shape[0] for shape in shapes.values()}) > 1:
             raise SizeError(
                 f"The sites' rows belong together, but their shapes are {shapes}. Make them match."
@@ -101,11 +105,12 @@ class Reader:
             )
         return {name: table[name] for name in self.shapes}
 
-    def _by_site(self, data: Mapping[Any, Any]) -> dict[Any, Any]:
+    def by_site(self, data: Mapping[Any, Any]) -> dict[Any, Any]:
         """A site with ``obs_mask`` goes by the user's name for it too."""
         return {f"{key}_observed" if f"{key}_observed" in self.shapes else key: v for key, v in data.items()}
 
-    def _bare_site(self) -> str:
+    def bare_site(self) -> str:
+        """The site that values without a name are for."""
         (site, *others) = self.shapes
         if others:
             raise DataError(
@@ -133,26 +138,26 @@ class Reader:
         self.require_shape(site, array.shape)
         return array
 
-    def fits(self, site: str, found: tuple[int, ...]) -> bool:
+    def fits(self, site: str, given: tuple[int, ...]) -> bool:
         shape = self.shapes[site]
-        if self.sizes is None or not found:
-            return found == shape
-        return found[1:] == shape[1:] and self.sizes[0] <= found[0] <= self.sizes[1]
+        if self.sizes is None or not given:
+            return given == shape
+        return given[1:] == shape[1:] and self.sizes[0] <= given[0] <= self.sizes[1]
 
-    def require_shape(self, site: str, found: tuple[int, ...]) -> None:
-        if self.fits(site, found):
+    def require_shape(self, site: str, given: tuple[int, ...]) -> None:
+        if self.fits(site, given):
             return
         shape = self.shapes[site]
         remedy = "Reshape them; ravel() flattens a column."
-        if len(found) == len(shape) and found[1:] == shape[1:]:
+        if len(given) == len(shape) and given[1:] == shape[1:]:
             remedy = (
                 "For i.i.d. data, train with a range sizes=(low, high) that holds this size. "
                 "Otherwise train for this size, or use ts.posterior."
             )
-        elif self.fits(site, found[1:]):
+        elif self.fits(site, given[1:]):
             remedy = "Use estimate_many for a stack of data sets."
         raise SizeError(
-            f"Site {site!r}: the data have shape {found}, but the estimator takes {self.takes(site)}. "
+            f"Site {site!r}: the data have shape {given}, but the estimator takes {self.takes(site)}. "
             f"{remedy}"
         )
 
@@ -192,60 +197,9 @@ class Reader:
                 f"Site {site!r} hides other entries than in training. Train on this problem's mask."
             )
 
-    def many(self, data: Any) -> DataSets:
-        """Any collection of data sets but a ``Batch``."""
-        if isinstance(data, Problem):
-            raise DataError(
-                "estimate_many takes many data sets, such as problem.batch(y=...). Use estimate for one."
-            )
-        if isinstance(data, Mapping) and self._by_site(data).keys() == self.shapes.keys():
-            return self.from_columns(self._by_site(data))
-        labels, items = split(data)
-        if isinstance(items, np.ndarray):
-            return self.from_columns({self._bare_site(): data})
-        if not any(isinstance(item, Problem | Mapping | pd.DataFrame) for item in items):
-            self._bare_site()
-        return self._from_items(labels, items)
-
-    def from_columns(self, data: Mapping[str, Any]) -> DataSets:
-        labels, columns = aligned(data)
-        if not all(isinstance(values, np.ndarray) for values in columns.values()):
-            return self._from_items(
-                labels, [{s: v[i] for s, v in columns.items()} for i in range(len(labels))]
-            )
-        for site, values in columns.items():
-            if values.dtype.kind not in "biuf":
-                raise DataError(f"Site {site!r}: the data are not numbers. Convert them first.")
-            if values[0].size == 1 == np.prod(self.shapes[site]):
-                columns[site] = values.reshape(-1, *self.shapes[site])
-            elif self.fits(site, values.shape) and not self.fits(site, values.shape[1:]):
-                raise SizeError(
-                    f"Site {site!r}: shape {values.shape} is one data set. Use estimate, or stack several."
-                )
-            self.require_shape(site, columns[site].shape[1:])
-        self._require_paired({site: values.shape[1:] for site, values in columns.items()})
-        return DataSets(labels, columns, {})
-
-    def _from_items(self, labels: pd.Index | None, items: Sequence[Any]) -> DataSets:
-        if not len(items):
-            raise DataError("There are no data sets. Pass at least one.")
-        columns: dict[str, list[np.ndarray | None]] = {site: [] for site in self.shapes}
-        errors: dict[int, DataError] = {}
-        for i, item in enumerate(items):
-            try:
-                found: Mapping[str, np.ndarray] = self.one(item)
-            except DataError as error:
-                found, errors[i] = {}, error
-            for site, column in columns.items():
-                column.append(found.get(site))
-        if len(errors) == len(items):
-            raise errors[0]
-        labels = pd.RangeIndex(len(items)) if labels is None else labels
-        return DataSets(labels, columns, {i: str(error) for i, error in errors.items()})
-
     def faults(self, data: Mapping[str, np.ndarray]) -> dict[int, str]:
         """Why each data set of a stack holds impossible values, by position."""
-        found: dict[int, str] = {}
+        reasons: dict[int, str] = {}
         for site, values in data.items():
             domain, mask = self.domains[site], self.masks.get(site, True)
             flat = values.reshape(len(values), -1)
@@ -257,5 +211,5 @@ class Reader:
                 try:
                     domain.require(site, values[i], mask)
                 except DataError as error:
-                    found.setdefault(int(i), str(error))
-        return found
+                    reasons.setdefault(int(i), str(error))
+        return reasons

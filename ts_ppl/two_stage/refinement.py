@@ -5,16 +5,15 @@ The posterior is all but unchanged by such a window, but the regression has only
 """
 
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from scipy.special import softmax
 
+from ts_ppl._core.arrays import padded_rows
 from ts_ppl._core.errors import ModelError
 from ts_ppl._core.labels import flatten, unflatten
 from ts_ppl._core.limits import require_count, require_memory
 from ts_ppl._core.seeds import Seed, entropy, generator
-from ts_ppl._core.threads import single_blas
 from ts_ppl.distributions import BlackBox
 from ts_ppl.losses import Squared
 from ts_ppl.model.prior import from_free, to_free
@@ -25,12 +24,10 @@ from ts_ppl.regressors.automatic import fit_automatically
 from ts_ppl.regressors.base import Examples, Inputs, Task
 from ts_ppl.regressors.linear.regressor import Linear
 from ts_ppl.results.estimate import Estimate
-from ts_ppl.simulation.runner import Runner
-from ts_ppl.two_stage.examples import Collector, make_task
+from ts_ppl.two_stage.examples import Collector, hold_out
 from ts_ppl.two_stage.sources import ModelSource
-
-if TYPE_CHECKING:
-    from ts_ppl.two_stage.estimator import Estimator
+from ts_ppl.two_stage.stages import SecondStageFit, TrainedStages, calibrate
+from ts_ppl.two_stage.support import Support
 
 _WIDTH, _MOST_ROUNDS, _POOL = 6.0, 8, 4
 
@@ -45,9 +42,8 @@ class _Window:
     @classmethod
     def around(cls, centre: np.ndarray, errors: np.ndarray) -> "_Window":
         covariance = errors.T @ errors / len(errors)
-        return cls(
-            centre, _WIDTH * np.linalg.cholesky(covariance + np.diag(1e-6 * np.diag(covariance) + 1e-300))
-        )
+        jitter = np.diag(1e-6 * np.diag(covariance) + 1e-300)
+        return cls(centre, _WIDTH * np.linalg.cholesky(covariance + jitter))
 
     def standardise(self, points: np.ndarray) -> np.ndarray:
         return (points - self.centre) @ np.linalg.inv(self.factor).T
@@ -78,12 +74,11 @@ def _steerable(problem: Problem, targets: list[str]) -> tuple[str, ...]:
 
 
 def _first_window(
-    estimator: "Estimator", start: Estimate, problem: Problem, names: tuple[str, ...], count: int
+    support: Support, start: Estimate, problem: Problem, names: tuple[str, ...], count: int
 ) -> _Window | None:
     """Around the amortised estimate, if that covers the sites to steer."""
     if not start.point.keys() >= set(names):
         return None
-    support = estimator.support
     point, sd = flatten(start.point, support.shapes), flatten(start.sd, support.shapes)
     scattered = point + sd * generator(0).normal(size=(count, len(point)))
     # Folding at the bounds keeps the draws off them, where unconstrained coordinates are infinite.
@@ -98,36 +93,32 @@ def _draw(
 ) -> dict[str, np.ndarray]:
     """Draws from the prior times the window, resampled from draws of each: either may be the narrower."""
     count = len(prior)
-    pool = np.vstack(
-        [prior, window.centre + rng.normal(size=(_POOL * count, prior.shape[1])) @ window.factor.T]
-    )
+    from_window = window.centre + rng.normal(size=(_POOL * count, prior.shape[1])) @ window.factor.T
+    pool = np.vstack([prior, from_window])
     values, log_prior = from_free(problem, names, pool)
     log_window = window.log_density(pool)
-    log_weights = np.nan_to_num(
-        log_prior + log_window - np.logaddexp(log_prior, log_window + np.log(_POOL)), nan=-np.inf
-    )
-    rows = rng.permutation(
-        np.cumsum(softmax(log_weights)).searchsorted((np.arange(count) + rng.random()) / count)
-    )
+    log_proposal = np.logaddexp(log_prior, log_window + np.log(_POOL))
+    weights = softmax(np.nan_to_num(log_prior + log_window - log_proposal, nan=-np.inf))
+    rows = rng.permutation(np.cumsum(weights).searchsorted((np.arange(count) + rng.random()) / count))
     return {name: array[np.minimum(rows, len(pool) - 1)] for name, array in values.items()}
 
 
-def _next_window(task: Task, observed: Inputs) -> _Window:
-    rule = Linear().fit(task)
-    guess, errors = rule.predict(observed), task.held_out.errors(rule.predict(task.held_out.inputs))
+def _next_window(examples: Examples, observed: Inputs, seed: int) -> _Window:
+    """Around a linear estimate for the ``observed`` data. The examples' targets are unconstrained."""
+    count = examples.targets.shape[1]
+    training, held_out = hold_out(examples.take(np.isfinite(examples.targets).all(1)))
+    unbounded = np.full(count, np.inf)
+    rule = Linear().fit(Task(training, held_out, {"free": (count,)}, -unbounded, unbounded, Squared(), seed))
+    guess, errors = rule.predict(observed), held_out.errors(rule.predict(held_out.inputs))
     return _Window.around(guess.centre[0], errors * guess.scale)
 
 
-def refine(
-    estimator: "Estimator", problem: Problem, seed: Seed, num_simulations: int | None, executor: Any = None
-) -> Estimate:
-    if not isinstance(problem, Problem):
-        raise TypeError(
-            f"refine simulates the model, so it takes model.bind(...), not {type(problem).__name__}."
-        )
-    start, support, sized = estimator.quietly(problem), estimator.support, bool(estimator.reader.sizes)
-    first_stage = estimator.first_stage.at(sample_size(problem)) if sized else estimator.first_stage
-    source = ModelSource(problem, entropy(seed), any_size=sized, runner=Runner.of(executor, None, None))
+def refined_stages(
+    stages: TrainedStages, source: ModelSource, start: Estimate, seed: Seed, count: int | None
+) -> TrainedStages:
+    """``stages`` retrained near ``start``, their estimate for the source's data, in rounds of ``count``."""
+    support, problem, plan = stages.support, source.problem, source.plan
+    first_stage = stages.first_stage.at(sample_size(problem)) if plan.sizes else stages.first_stage
     if missing := support.shapes.keys() - problem.sites.keys():
         raise ModelError(
             f"The estimator's parameter {min(missing)!r} is no site of this model. "
@@ -135,35 +126,26 @@ def refine(
         )
     names = _steerable(problem, list(support.shapes))
     shapes = support.shapes | {name: problem.sites[name].shape for name in names}
-    observed = first_stage.encode(
-        first_stage.summarise({s: v[None] for s, v in estimator.reader.one(problem).items()})
-    )
-    count = num_simulations or min(12_288, Collector(source, first_stage).affordable // 4)
+    data = {site: values[None] for site, values in stages.reader.one(problem).items()}
+    observed = first_stage.encode(first_stage.summarise(data))
+    count = count or min(12_288, Collector(source, first_stage).affordable // 4)
     require_count("num_simulations", count, 200)
     width = sum(part.shape[1] for part in observed) + _POOL * sum(map(np.prod, shapes.values()))
     require_memory(24 * count * float(width), f"Rounds of {count:,} simulations", "Lower num_simulations.")
+
     prior = to_free(problem, names, source.prior_draws(names, count))
-    window, rng = _first_window(estimator, start, problem, names, count), generator(seed, 7)
-    with single_blas():
-        for round_ in range(_MOST_ROUNDS):
-            given = {} if window is None else _draw(problem, names, window, prior, rng)
-            collector = Collector(source.near(given, shapes, entropy(seed, 8, round_)), first_stage)
-            examples = collector.examples(count)
-            padded = np.resize(examples.targets, (count, examples.targets.shape[1]))  # one compiled shape
-            free = to_free(problem, names, unflatten(padded, shapes))[: len(examples)]
-            steering = Examples(examples.inputs, free, examples.weights).take(np.isfinite(free).all(1))
-            unbounded = np.full(free.shape[1], np.inf)
-            task = make_task(
-                steering, {"free": (free.shape[1],)}, -unbounded, unbounded, Squared(), source.seed
-            )
-            earlier, window = window, _next_window(task, observed)
-            if earlier is not None and window.has_settled_in(earlier):
-                break
-        examples = replace(examples, targets=examples.targets[:, : len(support.low)])
-        task = make_task(examples, support.shapes, support.low, support.high, estimator.loss, source.seed)
-        rule = fit_automatically(task, lambda: task, local=True)
-        false_alarm = estimator.typicality.false_alarm
-        local = estimator.calibrated(
-            estimator.reader, first_stage, collector.names, rule, task, support, false_alarm
-        )
-    return replace(local.estimate(problem), method="Refined Two-Stage")
+    window, rng = _first_window(support, start, problem, names, count), generator(seed, 7)
+    for round_ in range(_MOST_ROUNDS):
+        given = {} if window is None else _draw(problem, names, window, prior, rng)
+        collector = Collector(source.near(given, shapes, entropy(seed, 8, round_)), first_stage)
+        examples = collector.examples(count)
+        padded = examples.targets[padded_rows(0, len(examples), count)]
+        free = to_free(problem, names, unflatten(padded, shapes))[: len(examples)]
+        earlier, window = window, _next_window(replace(examples, targets=free), observed, plan.seed)
+        if earlier is not None and window.has_settled_in(earlier):
+            break
+
+    examples = replace(examples, targets=examples.targets[:, : len(support.low)])
+    task = Task(*hold_out(examples), support.shapes, support.low, support.high, stages.loss, plan.seed)
+    fit = SecondStageFit(fit_automatically(task, lambda: task, local=True), task, support)
+    return calibrate(fit, collector, stages.reader, stages.typicality.false_alarm)

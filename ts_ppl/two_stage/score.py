@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import scipy
 
+from ts_ppl._core.arrays import padded_rows
 from ts_ppl._core.errors import ModelError
 from ts_ppl._core.seeds import entropy
 from ts_ppl.model.obstacles import require_likelihood
@@ -89,9 +90,9 @@ class Scores:
         count = len(data[problem.data_sites[0]])
         with jax.enable_x64(True):
             for start in range(0, count, step):
-                rows = np.minimum(np.arange(start, start + step), count - 1)
-                own = {name: data[name][rows] for name in problem.data_sites}
-                parts.append(_scores(problem.program, problem.inputs, self.anchors, own))
+                rows = padded_rows(start, count, step)
+                chunk = {name: data[name][rows] for name in problem.data_sites}
+                parts.append(_scores(problem.program, problem.inputs, self.anchors, chunk))
         values = np.concatenate(parts)[:count]
         # Data that are impossible at an anchor have no score there; other anchors speak for them.
         return np.where(np.isfinite(values), values, 0.0).reshape(count, -1)

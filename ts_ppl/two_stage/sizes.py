@@ -15,13 +15,8 @@ from ts_ppl.model.resizing import row_sites, site_that_reads_size
 from ts_ppl.simulation.cache import Cache, Stream
 from ts_ppl.simulation.chunking import Chunk, joined, spans
 from ts_ppl.simulation.sampler import Sampler, uniform_order_statistics
-from ts_ppl.summaries import Identity, LeastSquares
-from ts_ppl.summaries.base import Applied
-from ts_ppl.summaries.block import SIZE
-from ts_ppl.summaries.score import ScorePart
-from ts_ppl.two_stage.first_stage import FirstStage, Ranks, Sizes, nominal_size, quantiles_of
-from ts_ppl.two_stage.recorded import RecordedSource
-from ts_ppl.two_stage.sources import ModelSource, Source
+from ts_ppl.summaries.block import SIZE, Block, Ranks, Sizes, nominal_size
+from ts_ppl.two_stage.sources import ModelSource, RecordedSource, SimulationPlan, Source
 
 _DISTINCT, _RUN = 64, 64
 _CHUNK_VALUES = 2**21
@@ -78,9 +73,8 @@ class _NeighbourSampler(Sampler):
         each, positions = self.positions(ranks, numbers)
         wanted = np.hstack([np.floor(positions), np.ceil(positions)])
         order = wanted.argsort(1)
-        np.put_along_axis(
-            wanted, order, uniform_order_statistics(rng, each, np.take_along_axis(wanted, order, 1)), 1
-        )
+        statistics = uniform_order_statistics(rng, each, np.take_along_axis(wanted, order, 1))
+        np.put_along_axis(wanted, order, statistics, 1)
         return wanted
 
 
@@ -89,9 +83,8 @@ class SizedSource(Source):
 
     def __init__(self, source: Source, sizes: Sizes):
         self._source, self.sizes = source, sizes
-        self.problem, self.seed, self.proposal = source.problem, source.seed, source.proposal
+        self.problem, self.plan, self.slow = source.problem, source.plan, source.slow
         self.available, self.shapes = source.available, source.shapes
-        self.slow, self.runner = source.slow, source.runner
         self.data_shapes, self.data_domains = source.data_shapes, source.data_domains
         self._rows, self._local = _common_rows(source), _local_sites(source, sizes)
         self.blocks = [replace(b, rows=b.rows // self._rows * nominal_size(sizes)) for b in source.blocks]
@@ -112,7 +105,7 @@ class SizedSource(Source):
     def stream(self, cache: Cache) -> Stream:
         return self._source.stream(cache)
 
-    def is_smooth(self, block: Any) -> bool:
+    def is_smooth(self, block: Block) -> bool:
         return self._source.is_smooth(block)
 
     def cost(self, site: str, statistics: int | None) -> int:
@@ -121,21 +114,8 @@ class SizedSource(Source):
         copies = np.ceil(sizes_of(np.arange(4096), self.sizes) / self._rows).mean()
         return int(copies * self._source.cost(site, None))
 
-    def shortcuts(self, first_stage: FirstStage) -> Ranks:
-        for part in first_stage.parts:
-            summary = part.summary if isinstance(part, Applied) else None
-            if isinstance(part, ScorePart) or isinstance(summary, Identity | LeastSquares):
-                raise ModelError(
-                    f"The summary {part.description} is tied to one sample size. Choose another, such as "
-                    "Quantiles or Moments, or leave sizes= out."
-                )
-        ranks = self._source.shortcuts(first_stage)
-        on_ranks = all(
-            own[1] == nominal_size(self.sizes) and own[2].are_order_statistics(own[1])
-            for part in first_stage.parts
-            if (own := quantiles_of(part))
-        )
-        if on_ranks and ranks.keys() == self.data_shapes.keys():
+    def shortcuts(self, wanted: Ranks) -> Ranks:
+        if (ranks := self._source.shortcuts(wanted)).keys() == self.data_shapes.keys():
             return ranks
         size = 8 * self.sizes[1] * self.data_size / self._rows
         require_memory(8 * size, f"One data set of {self.sizes[1]:,} rows", "Lower the upper end of sizes=.")
@@ -155,9 +135,9 @@ class SizedSource(Source):
         sampler = _NeighbourSampler(**vars(self._source.sampler(ranks)), sizes=self.sizes)
         for chunk in sampler.chunks(start, stop, sampler.chunk_size(2**30)):
             numbers = np.arange(start, start := start + len(chunk[next(iter(ranks))]))
-            for site, (_, own) in ranks.items():
+            for site, (_, nominal_ranks) in ranks.items():
                 below, above = np.split(chunk[site], 2, axis=1)
-                chunk[site] = below + sampler.positions(own, numbers)[1] % 1 * (above - below)
+                chunk[site] = below + sampler.positions(nominal_ranks, numbers)[1] % 1 * (above - below)
             yield chunk | {SIZE: sizes_of(numbers, self.sizes)}
 
     def _cut(self, first: int, last: int, size: int) -> Chunk:
@@ -170,19 +150,15 @@ class SizedSource(Source):
         """Data sets of the bound size, drawn with the same parameters, joined end to end and cut."""
         assert isinstance(self._source, ModelSource)
         sampler, copies = self._source.sampler({}), -(-size // self._rows)
-        shared = [
-            site.name
-            for site in self._source.problem.program.of_kind("latent")
-            if site.name not in self._local
-        ]
-        chunk = joined(
-            replace(sampler, names=tuple(dict.fromkeys([*self.shapes, *shared]))).chunks(first, last, 64)
-        )
+        latents = self._source.problem.program.of_kind("latent")
+        shared = [site.name for site in latents if site.name not in self._local]
+        parameters = replace(sampler, names=tuple(dict.fromkeys([*self.shapes, *shared])))
+        chunk = joined(parameters.chunks(first, last, 64))
         rows = Sampler(
             self._source.problem,
             tuple(self.data_shapes),
             # Each number of copies has a stream, in which each draw owns a range of key numbers.
-            entropy(self.seed, 9, copies) + first * copies,
+            entropy(self.plan.seed, 9, copies) + first * copies,
             given={name: np.repeat(chunk[name], copies, axis=0) for name in shared},
         )
         drawn = joined(rows.chunks(0, (last - first) * copies, rows.chunk_size(2**13 // self._rows)))
@@ -223,7 +199,9 @@ def _local_sites(source: Source, sizes: Sizes) -> set[str]:
                 "Name the others with @ts.simulator(targets=[...]), or leave sizes= out."
             )
     by_row = {*local, *problem.data_sites}
-    model = source if isinstance(source, ModelSource) else ModelSource(problem, source.seed)
+    model = (
+        source if isinstance(source, ModelSource) else ModelSource(problem, SimulationPlan(source.plan.seed))
+    )
     probes = {*(min(size, _LARGEST_PROBE) for size in sizes), 2 * min(sizes[0], _LARGEST_PROBE) + 1}
     if site := site_that_reads_size(problem, sorted(probes), lambda: model.first(4), by_row, source.shapes):
         remedy = (

@@ -4,24 +4,26 @@ import functools
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from copy import copy
-from dataclasses import replace
-from types import MappingProxyType
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
 import numpyro.distributions as dist
 
+from ts_ppl._core.arrays import as_numbers
 from ts_ppl._core.domain import Domain
-from ts_ppl._core.errors import ModelError
+from ts_ppl._core.errors import DataError, ModelError
 from ts_ppl._core.labels import flatten
 from ts_ppl._core.progress import progress
-from ts_ppl._core.seeds import entropy
+from ts_ppl._core.seeds import entropy, generator
+from ts_ppl.distributions import BlackBox
 from ts_ppl.model.data_arguments import reads_data
 from ts_ppl.model.obstacles import require_simulation
 from ts_ppl.model.problem import Problem
 from ts_ppl.model.roles import local_sites
 from ts_ppl.model.sites import bounds
 from ts_ppl.model.structure import law_facts
+from ts_ppl.simulation import Simulations
 from ts_ppl.simulation.boxes import ancestors
 from ts_ppl.simulation.cache import Cache, Stream
 from ts_ppl.simulation.chunking import Chunk, cut, joined, length
@@ -30,14 +32,32 @@ from ts_ppl.simulation.identity import law_digest, require_facts, require_model
 from ts_ppl.simulation.runner import Runner
 from ts_ppl.simulation.sampler import Sampler, order_statistic_cost
 from ts_ppl.summaries.base import Context
-from ts_ppl.summaries.block import Block, Data
-from ts_ppl.two_stage.first_stage import FirstStage, Ranks
-from ts_ppl.two_stage.layout import data_masks, model_blocks
+from ts_ppl.summaries.block import Block, Data, Ranks, Sizes
+from ts_ppl.two_stage.layout import data_masks, model_blocks, recorded_blocks
 from ts_ppl.two_stage.score import score_function
 
-_SAMPLE_VALUES = 2**22
+_SAMPLE_VALUES, _SHUFFLED = 2**22, 2**16
 # Default numbers of calls of a user's simulator: for a linear second stage, and for a network.
 SLOW_FIRST, SLOW_FULL = 5000, 10_000
+
+
+@dataclass(frozen=True, eq=False)
+class SimulationPlan:
+    """How pairs of parameters and data are to be drawn.
+
+    Attributes:
+        proposal: Distributions to draw from instead of the priors, by site.
+        repeats: This many consecutive pairs share their parameters.
+        sizes: The range of sample sizes, if they vary.
+        limit: The most pairs that will be used, if the user has said.
+    """
+
+    seed: int
+    proposal: Mapping[str, Any] = field(default_factory=dict)
+    repeats: int = 1
+    sizes: Sizes | None = None
+    limit: int | None = None
+    runner: Runner = field(default_factory=Runner)
 
 
 def training_targets(problem: Problem, any_size: bool = False) -> tuple[str, ...]:
@@ -66,25 +86,26 @@ class Source(ABC):
     """Numbered pairs of parameters and data.
 
     Attributes:
+        shapes: Those of the parameters to estimate, by site.
+        available: The number of pairs, if they are recorded.
         slow: A pair calls the user's simulator.
         kept: The first pairs of a slow source, once they have been drawn whole.
     """
 
+    plan: SimulationPlan
     problem: Problem | None
     shapes: dict[str, tuple[int, ...]]
     data_shapes: dict[str, tuple[int, ...]]
     data_domains: dict[str, Domain]
     blocks: list[Block]
-    proposal: Mapping[str, Any] = MappingProxyType({})
     available: int | None = None
-    seed: int
     slow: bool = False
-    runner: Runner = Runner()
     kept: Chunk | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         """A worker's copy only draws."""
-        return {name: own for name, own in vars(self).items() if name not in ("runner", "kept", "sample")}
+        state = {name: value for name, value in vars(self).items() if name not in ("kept", "sample")}
+        return state | {"plan": replace(self.plan, runner=Runner())}
 
     @abstractmethod
     def chunks(self, start: int, stop: int, ranks: Ranks) -> Iterator[Chunk]:
@@ -98,8 +119,8 @@ class Source(ABC):
         """Where a cache keeps the summaries of these pairs."""
         raise NotImplementedError
 
-    def shortcuts(self, first_stage: FirstStage) -> Ranks:
-        """The sites whose order statistics can be had without their samples."""
+    def shortcuts(self, wanted: Ranks) -> Ranks:
+        """Those of the ``wanted`` order statistics that can be had without their samples."""
         return {}
 
     def supports(self) -> tuple[dict[str, Domain], set[str]]:
@@ -107,10 +128,12 @@ class Source(ABC):
         if self.problem is None:
             return {}, set()
         domains = {name: self.problem.domain(name) for name in self.shapes}
-        for name in self.proposal.keys() & domains.keys():
-            own, (low, high) = domains[name], bounds(self.proposal[name])
-            if np.any(low < own.low) or np.any(high > own.high):
-                domains[name] = Domain(np.asarray(low, float), np.asarray(high, float), discrete=own.discrete)
+        for name in self.plan.proposal.keys() & domains.keys():
+            prior, (low, high) = domains[name], bounds(self.plan.proposal[name])
+            if np.any(low < prior.low) or np.any(high > prior.high):
+                domains[name] = Domain(
+                    np.asarray(low, float), np.asarray(high, float), discrete=prior.discrete
+                )
         sites = self.problem.sites
         return domains, {
             name for name in domains if sites[name].sampled and not any(sites[name].moving_bounds)
@@ -129,6 +152,7 @@ class Source(ABC):
         return sum(int(np.prod(shape)) for shape in self.data_shapes.values())
 
     def first(self, count: int) -> Chunk:
+        """The first pairs, with their data whole."""
         return joined(self.chunks(0, min(count, self.available or count), {}))
 
     @functools.cached_property
@@ -136,6 +160,8 @@ class Source(ABC):
         return self.first(int(np.clip(_SAMPLE_VALUES // self.data_size, 8, 512)))
 
     def context(self) -> Context:
+        """What a summary may know of these pairs when it is set up."""
+
         def examples(count: int) -> tuple[np.ndarray, Data]:
             pairs = self.first(count)
             return flatten(pairs, self.shapes), {name: pairs[name] for name in self.data_shapes}
@@ -146,30 +172,24 @@ class Source(ABC):
             sum(int(np.prod(shape)) for shape in self.shapes.values()),
             lambda: self.sample,
             examples,
-            functools.partial(score_function, self.problem, self.seed),
-            self.seed,
+            functools.partial(score_function, self.problem, self.plan.seed),
+            self.plan.seed,
             data_masks(self.problem) if self.problem else {},
+            self.plan.sizes,
+            self.is_smooth,
         )
 
 
 class ModelSource(Source):
-    """Fresh simulations of a problem. A slow one is never looked at beyond its first ``limit`` pairs."""
+    """Fresh simulations of a problem. A slow one is never looked at beyond the plan's limit."""
 
     problem: Problem
 
-    def __init__(
-        self,
-        problem: Problem,
-        seed: int,
-        proposal: Mapping[str, Any] | None = None,
-        repeats: int = 1,
-        any_size: bool = False,
-        runner: Runner = Source.runner,
-        limit: int | None = None,
-    ):
+    def __init__(self, problem: Problem, plan: SimulationPlan):
         require_simulation(problem)
-        self.problem, self.seed, self.proposal = problem, seed, _checked(proposal or {}, problem)
-        targets = training_targets(problem, any_size)
+        _require_proposal(plan.proposal, problem)
+        self.problem, self.plan = problem, plan
+        targets = training_targets(problem, any_size=plan.sizes is not None)
         self.shapes = {name: problem.sites[name].shape for name in targets}
         self.data_shapes = {name: problem.sites[name].shape for name in problem.data_sites}
         self.data_domains = {name: problem.domain(name) for name in problem.data_sites}
@@ -181,22 +201,23 @@ class ModelSource(Source):
             problem,
             tuple(dict.fromkeys([*targets, *latents, *(s.name for s in problem.program.of_kind("data"))])),
             # Its own stream, so that ts.simulate with the same seed gives data that training has not seen.
-            entropy(seed, 1),
-            proposal=self.proposal,
-            repeats=repeats,
-            shared=tuple(n for n in latents if n not in nuisance or n in needed or n in (proposal or {})),
+            entropy(plan.seed, 1),
+            proposal=plan.proposal,
+            repeats=plan.repeats,
+            shared=tuple(n for n in latents if n not in nuisance or n in needed or n in plan.proposal),
         )
-        self.slow, self.runner, self._limit = self._sampler.slow, runner, limit or SLOW_FIRST
+        self.slow = self._sampler.slow
 
     @functools.cached_property
     def blocks(self) -> list[Block]:  # type: ignore[override]
         return model_blocks(self.problem, list(self.shapes), lambda: self.sample)
 
-    def claim(self, cache: Cache, sizes: tuple[int, int] | None) -> None:
+    def claim(self, cache: Cache) -> None:
         """Refuse a cache that holds other draws than these."""
-        require_model(cache, self.problem, self.seed)
-        proposal = {name: law_digest(law) for name, law in sorted(self.proposal.items())}
-        design = {"proposal=": proposal or None, "repeats=": self._sampler.repeats, "sizes=": sizes}
+        plan = self.plan
+        require_model(cache, self.problem, plan.seed)
+        proposal = {name: law_digest(distribution) for name, distribution in sorted(plan.proposal.items())}
+        design = {"proposal=": proposal or None, "repeats=": plan.repeats, "sizes=": plan.sizes}
         require_facts(cache, "design", design | {"targets=": list(self.shapes)})
 
     def stream(self, cache: Cache) -> Stream:
@@ -206,11 +227,11 @@ class ModelSource(Source):
     def first(self, count: int) -> Chunk:
         if not self.slow:
             return super().first(count)
-        count, done = min(count, self._limit), length(self.kept) if self.kept else 0
+        count, done = min(count, self.plan.limit or SLOW_FIRST), length(self.kept) if self.kept else 0
         parts = [self.kept] if self.kept else []
         work = whole_draws(self._sampler, self._sampler.chunk_size(2**30), ("design",))
         with progress("Simulating", count - done, "data sets") as bar:
-            for chunk in self.runner.run(work, done, count):
+            for chunk in self.plan.runner.run(work, done, count):
                 parts.append(chunk)
                 bar.update(length(chunk))
         self.kept = joined(parts)
@@ -233,7 +254,7 @@ class ModelSource(Source):
     def near(self, given: Mapping[str, np.ndarray], shapes: dict[str, tuple[int, ...]], stream: int) -> Self:
         """A source of the sites in ``shapes`` whose draws have the ``given`` latent values, one each."""
         source = copy(self)
-        source.shapes, source.runner = shapes, self.runner
+        source.shapes, source.plan = shapes, self.plan  # copy() leaves the runner out, as for a worker
         names = tuple(dict.fromkeys([*shapes, *self.data_shapes]))
         source._sampler = replace(self._sampler, names=names, given=given, entropy=stream, proposal={})
         return source
@@ -246,12 +267,15 @@ class ModelSource(Source):
             self.problem.sites[name]
             for name in ancestors(self.problem, (site,), self.data_shapes.keys() - {site})
         )
-        return super().cost(site, None) + sum(max(own.footprint - 8 * own.size, 0) for own in sites) // 8
+        return (
+            super().cost(site, None)
+            + sum(max(latent.footprint - 8 * latent.size, 0) for latent in sites) // 8
+        )
 
-    def shortcuts(self, first_stage: FirstStage) -> Ranks:
+    def shortcuts(self, wanted: Ranks) -> Ranks:
         return {
             site: (size, ranks)
-            for site, (size, ranks) in first_stage.ranks().items()
+            for site, (size, ranks) in wanted.items()
             if (cost := self._costs[site]) and cost * len(ranks) <= size
         }
 
@@ -264,19 +288,64 @@ class ModelSource(Source):
         )
 
 
-def _checked(proposal: Mapping[str, Any], problem: Problem) -> Mapping[str, Any]:
+class RecordedSource(Source):
+    """Given pairs. A model, if there is one, says what the data are like."""
+
+    def __init__(self, pairs: Simulations, plan: SimulationPlan, problem: Problem | None = None):
+        self.problem, self.plan, repeats = problem, plan, plan.repeats
+        self.available = len(pairs) // repeats * repeats
+        self._model = model = (
+            None if problem is None else ModelSource(problem, replace(plan, repeats=1, limit=None))
+        )
+        self._arrays = pairs.params | pairs.data
+        if shared := pairs.params.keys() & pairs.data.keys():
+            raise DataError(f"{min(shared)!r} names both a parameter and data. Give them different names.")
+        # Recorded pairs often come sorted, and the held-out ones must be like the rest.
+        self._draws = generator(plan.seed, 2).permutation(len(pairs) // repeats)
+        # The later ones only join sums and random batches, and a file is read fastest in order.
+        self._draws[_SHUFFLED : plan.limit and plan.limit // repeats].sort()
+        if model is None:
+            self.shapes = {name: values.shape[1:] for name, values in pairs.params.items()}
+            self.data_shapes = {name: values.shape[1:] for name, values in pairs.data.items()}
+            self.blocks, self.data_domains = recorded_blocks(
+                {name: self.sample[name] for name in pairs.data}, pairs.data
+            )
+            return
+        self.shapes, self.data_shapes, self.data_domains = model.shapes, model.data_shapes, model.data_domains
+        for name, shape in (self.shapes | self.data_shapes).items():
+            if name not in self._arrays or self._arrays[name].shape[1:] != shape:
+                raise DataError(
+                    f"simulations= must hold site {name!r} with shape {shape} for each draw, but it holds "
+                    f"{pairs!r}. Make them with ts.simulate from this problem."
+                )
+        opaque = all(model.problem.sites[name].family is BlackBox for name in self.data_shapes)
+        self.blocks = (
+            model_blocks(model.problem, list(self.shapes), lambda: self.sample) if opaque else model.blocks
+        )
+
+    def chunks(self, start: int, stop: int, ranks: Ranks) -> Iterator[Chunk]:
+        step = int(np.clip(2**20 // self.data_size, 1, 2**14))
+        for first in range(start, stop, step):
+            draws, copies = np.divmod(np.arange(first, min(first + step, stop)), self.plan.repeats)
+            rows = self._draws[draws] * self.plan.repeats + copies
+            yield {name: as_numbers(self._arrays[name][rows]) for name in self.shapes | self.data_shapes}  # type: ignore[misc]
+
+    def is_smooth(self, block: Block) -> bool:
+        return self._model is not None and self._model.is_smooth(block)
+
+
+def _require_proposal(proposal: Mapping[str, Any], problem: Problem) -> None:
     latents = [site.name for site in problem.program.latents]
     if not isinstance(proposal, Mapping):
         raise TypeError(f"proposal= maps latent sites, here any of {latents}, to NumPyro distributions.")
-    for name, law in proposal.items():
+    for name, distribution in proposal.items():
         if name not in latents:
             raise ModelError(f"proposal= names {name!r}, which is not a latent site. Choose from {latents}.")
         shape = problem.sites[name].shape
-        if not isinstance(law, dist.Distribution) or not (
-            len(law.shape()) <= len(shape)
-            and all(a in (1, b) for a, b in zip(law.shape()[::-1], shape[::-1], strict=False))
+        if not isinstance(distribution, dist.Distribution) or not (
+            len(distribution.shape()) <= len(shape)
+            and all(a in (1, b) for a, b in zip(distribution.shape()[::-1], shape[::-1], strict=False))
         ):
             raise ModelError(
                 f"The proposal for site {name!r} must be a NumPyro distribution of shape {shape}."
             )
-    return proposal

@@ -10,6 +10,13 @@ from ts_ppl._core.domain import Domain
 from ts_ppl._core.labels import Shapes, flatten, unflatten
 
 
+def flat_bounds(domains: Mapping[str, Domain], shapes: Shapes) -> tuple[np.ndarray, np.ndarray]:
+    """The lower and the upper bound of each entry, in the order of ``flatten``."""
+    low = {name: np.broadcast_to(domains[name].low, shape) for name, shape in shapes.items()}
+    high = {name: np.broadcast_to(domains[name].high, shape) for name, shape in shapes.items()}
+    return flatten(low, shapes), flatten(high, shapes)
+
+
 def _edge(values: np.ndarray) -> tuple[float, float] | None:
     """The least value and the width of the lowest 1%, if the density is cut off there."""
     step = max(len(values) // 100, 10)
@@ -38,14 +45,9 @@ class Support:
     def fit(
         cls, shapes: Shapes, domains: Mapping[str, Domain], tight: Collection[str], targets: np.ndarray
     ) -> "Support":
-        own = {name: domains.get(name, Domain()) for name in shapes}
-        low, high = (
-            flatten(
-                {name: np.broadcast_to(getattr(own[name], end), shape) for name, shape in shapes.items()},
-                shapes,
-            )
-            for end in ("low", "high")
-        )
+        """From the declared ``domains``, and from the draws ``targets`` of sites that are not ``tight``."""
+        declared = {name: domains.get(name, Domain()) for name in shapes}
+        low, high = flat_bounds(declared, shapes)
         columns = np.ascontiguousarray(targets[:50_000].T)
         loose = flatten({name: np.full(shape, name not in tight) for name, shape in shapes.items()}, shapes)
         for j, values in ((j, columns[j]) for j in np.flatnonzero(loose).tolist()):
@@ -65,7 +67,7 @@ class Support:
                 if (loose[i] or loose[j]) and edge and edge[0] - corner > 5 * edge[1]:
                     normals.append(a * np.eye(count)[i] + b * np.eye(count)[j])
                     offsets.append(edge[0])
-        return cls(dict(shapes), own, low, high, np.reshape(normals, (-1, count)), np.array(offsets))
+        return cls(dict(shapes), declared, low, high, np.reshape(normals, (-1, count)), np.array(offsets))
 
     def clip(self, values: np.ndarray) -> np.ndarray:
         return np.clip(values, self.low, self.high)
@@ -77,10 +79,10 @@ class Support:
             rows = np.flatnonzero((values @ self.normals.T < self.offsets).any(1))
             if not len(rows):
                 break
-            own, variance = values[rows], (scale[rows] / scale[rows].max(1, keepdims=True)) ** 2 + 1e-6
+            outside, variance = values[rows], (scale[rows] / scale[rows].max(1, keepdims=True)) ** 2 + 1e-6
             for normal, offset in zip(self.normals, self.offsets, strict=True):
                 # Overshooting a little makes the alternating projections end.
-                short = 1.05 * np.maximum(offset - own @ normal, 0) / (variance @ normal**2)
-                own = self.clip(own + short[:, None] * variance * normal)
-            values[rows] = own
+                short = 1.05 * np.maximum(offset - outside @ normal, 0) / (variance @ normal**2)
+                outside = self.clip(outside + short[:, None] * variance * normal)
+            values[rows] = outside
         return {name: self.domains[name].project(v) for name, v in unflatten(values, self.shapes).items()}

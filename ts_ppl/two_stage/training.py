@@ -1,4 +1,4 @@
-"""``train``: from a model, or from recorded pairs, to an estimator."""
+"""``train``: simulate, summarise, regress, calibrate."""
 
 import os
 import time
@@ -8,32 +8,35 @@ from typing import Any, Literal
 
 import numpy as np
 
-from ts_ppl._core.domain import Domain
 from ts_ppl._core.errors import DataError
-from ts_ppl._core.limits import require_count
+from ts_ppl._core.limits import require_choice, require_count, require_probability
 from ts_ppl._core.seeds import Seed, entropy
 from ts_ppl._core.threads import single_blas
 from ts_ppl.losses import Loss, resolve
 from ts_ppl.model.problem import Problem
 from ts_ppl.regressors.automatic import fit_automatically
-from ts_ppl.regressors.base import Examples, Regressor, Rule, Task
-from ts_ppl.regressors.external import External
+from ts_ppl.regressors.base import Examples, Regressor, Task
+from ts_ppl.regressors.external import as_regressor
 from ts_ppl.regressors.linear.regressor import ALL_ROWS, Linear
 from ts_ppl.regressors.minimax.search import Minimax
 from ts_ppl.regressors.network.steps import check_loss
 from ts_ppl.simulation import Simulations
 from ts_ppl.simulation.runner import Runner
-from ts_ppl.summaries.defaults import default_parts
 from ts_ppl.two_stage.estimator import Estimator
-from ts_ppl.two_stage.examples import MOST_STREAMED, Collector, Weight, make_task, require_room
-from ts_ppl.two_stage.first_stage import FirstStage, Sizes, attach
+from ts_ppl.two_stage.examples import (
+    MOST_STREAMED,
+    Collector,
+    Weight,
+    hold_out,
+    require_room,
+    require_summary,
+)
+from ts_ppl.two_stage.first_stage import FirstStage
 from ts_ppl.two_stage.minimax import bayes_draws, fit_minimax
-from ts_ppl.two_stage.probes import Probes
 from ts_ppl.two_stage.reader import Reader
-from ts_ppl.two_stage.recorded import RecordedSource
-from ts_ppl.two_stage.reduction import require_summary
 from ts_ppl.two_stage.sizes import SizedSource, checked_sizes
-from ts_ppl.two_stage.sources import SLOW_FIRST, ModelSource, Source
+from ts_ppl.two_stage.sources import SLOW_FIRST, ModelSource, RecordedSource, SimulationPlan, Source
+from ts_ppl.two_stage.stages import Probes, SecondStageFit, calibrate
 from ts_ppl.two_stage.support import Support
 
 # Default numbers of simulations: for a linear second stage, and for a network.
@@ -93,158 +96,135 @@ def train(
         chunk_size: Simulations in each task and each file. None follows their number.
     """
     started = time.perf_counter()
-    loss, regressor = resolve(loss), _regressor(regressor)
+    loss, regressor = resolve(loss), as_regressor(regressor)
+    require_choice("risk", risk, ("bayes", "minimax", "relative minimax"))
+    require_probability("false_alarm", false_alarm)
     if repeats is not None:
         require_count("repeats", repeats)
     if num_simulations is not None:
         require_count("num_simulations", num_simulations, _LEAST)
-    if risk not in ("bayes", "minimax", "relative minimax"):
-        raise ValueError(f"risk must be 'bayes', 'minimax' or 'relative minimax', not {risk!r}.")
-    if not 0 < false_alarm < 1:
-        raise ValueError(f"false_alarm must lie strictly between 0 and 1, not {false_alarm!r}.")
-    minimax = None if risk == "bayes" else Minimax(loss, risk != "minimax", slack, tail)
-    if sizes is not None:
-        sizes = checked_sizes(sizes)
-        if minimax:
-            raise ValueError("The worst risk depends on the sample size. Train minimax without sizes=.")
+    sizes = None if sizes is None else checked_sizes(sizes)
+    minimax = (
+        None if risk == "bayes" else Minimax(loss, risk != "minimax", slack, tail, repeats, num_simulations)
+    )
+    if minimax and sizes:
+        raise ValueError("The worst risk depends on the sample size. Train minimax without sizes=.")
     draws, each = num_simulations, repeats or 1
     if minimax and isinstance(source, Problem) and simulations is None:
         # Repeats serve the constraints. The Bayes rule underneath learns more from distinct draws.
-        draws, each = bayes_draws(num_simulations, repeats), 1
+        draws, each = bayes_draws(minimax), 1
     runner = Runner.of(executor, cache, chunk_size)
+    plan = SimulationPlan(entropy(seed), proposal or {}, each, sizes, draws and draws * each, runner)
+
     with single_blas(), np.errstate(all="ignore"):  # the result is checked instead
-        pairs = _source(
-            source, simulations, proposal, each, entropy(seed), sizes, runner, draws and draws * each
-        )
-        pairs = SizedSource(pairs, sizes) if sizes else pairs
+        # 1. Simulate. Pairs are drawn on demand, since the regression decides how many it needs.
+        pairs = _pairs(source, simulations, plan)
         check_loss(loss, pairs.shapes)
+
+        # 2. Summarise.
         context = pairs.context()
-        first_stage = FirstStage(
-            tuple(default_parts(context, pairs.is_smooth) if summary is None else attach(summary, context)),
-            sizes,
-        )
+        first_stage = FirstStage.of(summary, context)
         if runner.cache:
             require_summary(runner.cache, pairs, first_stage)
-        collectors = [collector := Collector(pairs, first_stage, weight, each)]
-        rule, task, support = _fit_bayes(collector, regressor, loss, draws, stream=not minimax)
+        collector = Collector(pairs, first_stage, weight)
+
+        # 3. Regress.
+        fit, collectors = _regress(collector, regressor, loss, stream=not minimax), [collector]
         if minimax:
-            rule, further = fit_minimax(minimax, rule, task, regressor, collector, repeats, num_simulations)
-            collectors += further
+            rule, further = fit_minimax(minimax, fit.rule, fit.task, regressor, collector)
+            fit, collectors = fit._replace(rule=rule), [collector, *further]
         for used in collectors:
             used.warn()
-        problem = pairs.problem
-        reader = Reader.for_problem(problem, list(pairs.shapes)) if problem else _recorded_reader(pairs)
-        # Intervals come from errors that the fit has not seen, and only then do those rows join it.
-        final = rule.details.pop(ALL_ROWS, rule)
-        estimator = Estimator.calibrated(
-            reader.for_sizes(sizes), first_stage, collector.names, rule, task, support, false_alarm
-        )
-    record = {"simulations": sum(c.count for c in collectors), "dropped": sum(c.dropped for c in collectors)}
-    nuisance = [name for name in problem.targets if name not in pairs.shapes] if problem else []
-    return replace(
-        estimator,
-        rule=final,
-        probes=Probes.keep(context, first_stage, task),
-        training=record | {"nuisance": nuisance} | {"risk": risk, "seconds": time.perf_counter() - started},
-    )
+
+        # 4. Calibrate, on errors that the fit has not seen. Only then may those rows join it.
+        final_rule = fit.rule.details.pop(ALL_ROWS, fit.rule)
+        stages = calibrate(fit, collector, _reader(pairs), false_alarm)
+
+    targets = pairs.problem.targets if pairs.problem else ()
+    record = {
+        "simulations": sum(used.count for used in collectors),
+        "dropped": sum(used.dropped for used in collectors),
+        "nuisance": [name for name in targets if name not in pairs.shapes],
+        "risk": risk,
+        "seconds": time.perf_counter() - started,
+    }
+    probes = Probes.keep(context, first_stage, fit.task)
+    return Estimator(**vars(replace(stages, rule=final_rule, training=record, probes=probes)))
 
 
-def _fit_bayes(
-    collector: Collector, regressor: Regressor | None, loss: Loss, draws: int | None, stream: bool
-) -> tuple[Rule, Task, Support]:
-    """The rule of least average risk, the largest task that was tried, and the parameters' support.
-
-    With ``stream``, a linear rule holds only the first simulations, and sees the rest once.
-    """
-    source, repeats, (first, full) = collector.source, collector.repeats, _counts(collector, draws)
-    first = first if regressor is None or isinstance(regressor, Linear) else full
-    stream = stream and first <= MOST_STREAMED and (regressor is None or isinstance(regressor, Linear))
-    examples = collector.examples(
-        min(first, max(_HELD // repeats, _HELD_DRAWS) * repeats) if stream else first
-    )
-    support = Support.fit(source.shapes, *source.supports(), examples.targets)
-    tasks: list[Task] = []
-
-    def task_for(examples: Examples) -> Task:
-        tasks.append(
-            make_task(examples, source.shapes, support.low, support.high, loss, source.seed, repeats)
-        )
-        return tasks[-1]
-
-    task = replace(task_for(examples), rest=(lambda: collector.rest(first)) if stream else None)
-    if regressor is None:
-        rule = fit_automatically(task, lambda: task_for(collector.examples(full)))
-    else:
-        rule = regressor.fit(task)
-    return rule, tasks[-1], support
-
-
-def _regressor(regressor: Any) -> Regressor | None:
-    if regressor is None or isinstance(regressor, Regressor):
-        return regressor
-    if isinstance(regressor, type) or not (hasattr(regressor, "fit") and hasattr(regressor, "predict")):
-        raise TypeError(
-            "regressor= takes an object such as ts.regressors.Network(), or a scikit-learn regressor, "
-            f"not {regressor!r}."
-        )
-    return External(regressor)
-
-
-def _source(
-    source: Any,
-    simulations: Simulations | None,
-    proposal: Any,
-    repeats: int,
-    seed: int,
-    sizes: Sizes | None,
-    runner: Runner,
-    limit: int | None,
-) -> Source:
+def _pairs(source: Any, simulations: Simulations | None, plan: SimulationPlan) -> Source:
+    """New simulations of a problem, or those that the user has."""
     if isinstance(source, Simulations):
         source, simulations = None, source
     elif not isinstance(source, Problem):
         raise TypeError(
             f"ts.train takes a Problem from model.bind(...) or Simulations, not {type(source).__name__}."
         )
+    pairs: Source
     if simulations is None:
-        if limit and limit > MOST_STREAMED:
-            require_room(limit, 100)  # a usual width, as the true one may take slow draws to find
-        model = ModelSource(source, seed, proposal, repeats, bool(sizes), runner, limit)
-        if runner.cache:
-            model.claim(runner.cache, sizes)
-        return model
-    if runner.executor or runner.cache:
+        if plan.limit and plan.limit > MOST_STREAMED:
+            require_room(plan.limit, 100)  # a usual width, as the true one may take slow draws to find
+        pairs = model = ModelSource(source, plan)
+        if plan.runner.cache:
+            model.claim(plan.runner.cache)
+    elif plan.runner.executor or plan.runner.cache:
         raise ValueError(
             "executor= and cache= serve new simulations, and these exist already. Leave them out."
         )
-    if proposal:
+    elif plan.proposal:
         raise ValueError(
             "proposal= cannot change simulations that already exist. Reweight them with weight=."
         )
-    if len(simulations) < _LEAST:
+    elif len(simulations) < _LEAST:
         raise DataError(
             f"{len(simulations)} simulations are too few to train and calibrate on. Give at least {_LEAST}."
         )
-    return RecordedSource(
-        simulations, seed, source and ModelSource(source, seed, any_size=bool(sizes)), repeats, limit
-    )
+    else:
+        pairs = RecordedSource(simulations, plan, source)
+    return SizedSource(pairs, plan.sizes) if plan.sizes else pairs
 
 
-def _recorded_reader(source: Source) -> Reader:
-    # The supports were only guessed from the pairs, so new data outside them are atypical, not invalid.
-    return Reader(
-        source.data_shapes, dict.fromkeys(source.data_shapes, Domain()), dict.fromkeys(source.data_shapes, "")
-    )
+def _regress(collector: Collector, regressor: Regressor | None, loss: Loss, stream: bool) -> SecondStageFit:
+    """The rule of least average risk.
 
-
-def _counts(collector: Collector, requested: int | None) -> tuple[int, int]:
-    """How many data sets to use at first, and if a network is needed. Neither depends on the clock."""
+    With ``stream``, a linear rule holds only the first simulations, and sees the rest once.
+    """
     source, repeats = collector.source, collector.repeats
-    if requested is not None or source.available:
-        count = min((requested or 2**62) * repeats, source.available or 2**62)
-        return count, count
-    first, full = (
-        max(int(min(count, collector.affordable)) // repeats, _LEAST) * repeats
+    linear_count, network_count = _counts(collector)
+    starts_linear = regressor is None or isinstance(regressor, Linear)
+    count = linear_count if starts_linear else network_count
+    stream = stream and starts_linear and count <= MOST_STREAMED
+    most_held = max(_HELD // repeats, _HELD_DRAWS) * repeats if stream else count
+    examples = collector.examples(min(count, most_held))
+    support = Support.fit(source.shapes, *source.supports(), examples.targets)
+    tasks: list[Task] = []
+
+    def task_for(examples: Examples) -> Task:
+        parts = hold_out(examples, repeats)
+        tasks.append(Task(*parts, source.shapes, support.low, support.high, loss, source.plan.seed, repeats))
+        return tasks[-1]
+
+    task = replace(task_for(examples), rest=(lambda: collector.rest(count)) if stream else None)
+    if regressor is None:
+        rule = fit_automatically(task, lambda: task_for(collector.examples(network_count)))
+    else:
+        rule = regressor.fit(task)
+    return SecondStageFit(rule, tasks[-1], support)
+
+
+def _counts(collector: Collector) -> tuple[int, int]:
+    """How many data sets a linear second stage gets, and a network. Neither depends on the clock."""
+    source, repeats = collector.source, collector.repeats
+    if limits := [limit for limit in (source.plan.limit, source.available) if limit]:
+        return min(limits), min(limits)
+    linear_count, network_count = (
+        max(min(count, collector.affordable) // repeats, _LEAST) * repeats
         for count in (SLOW_FIRST if source.slow else _FIRST, _FULL)
     )
-    return first, full
+    return linear_count, network_count
+
+
+def _reader(pairs: Source) -> Reader:
+    if pairs.problem is None:
+        return Reader.for_pairs(pairs.data_shapes).for_sizes(pairs.plan.sizes)
+    return Reader.for_problem(pairs.problem, list(pairs.shapes)).for_sizes(pairs.plan.sizes)

@@ -5,8 +5,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ts_ppl._core.labels import entry_names
-from ts_ppl.regressors.base import Guess, Inputs, Rule, Task
+from ts_ppl.regressors.base import Guess, Inputs
 from ts_ppl.regressors.coordinates import Frame
+from ts_ppl.two_stage.calibration import Predictions
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,16 +32,10 @@ class Typicality:
 
     @classmethod
     def fit(
-        cls,
-        rule: Rule,
-        task: Task,
-        guess: Guess,
-        held_guess: Guess,
-        core: np.ndarray,
-        names: list[str],
-        false_alarm: float,
+        cls, predictions: Predictions, core: np.ndarray, names: list[str], false_alarm: float
     ) -> "Typicality":
-        """``core`` holds the summaries of all the training simulations, of which ``task`` may be a part."""
+        """``core`` holds the summaries of all the training simulations, and ``names`` names its columns."""
+        rule, task, guess = predictions.rule, predictions.task, predictions.training
         training, held = task.training, task.held_out
         frame = Frame.fit(training.inputs.core, guess, rule.link)
         ranges = [np.stack([a.min(0), a.max(0)]) for a in (core, training.targets)]
@@ -49,7 +44,9 @@ class Typicality:
         if guess.known.size:
             departures = draft._statistics(training.inputs, guess, guess)[:2]
             draft = replace(draft, by_size=_levels_by_size(guess.known[:, 0], departures))
-        statistics = draft._statistics(held.inputs, rule.steps[0].apply(held.inputs, None), held_guess)
+        statistics = draft._statistics(
+            held.inputs, rule.steps[0].apply(held.inputs, None), predictions.held_out
+        )
         largest = np.sort([values.max(1, initial=0) for values in statistics], axis=1)
         # The k-th largest of n is passed with probability k / (n + 1); too few examples call for a margin.
         rank = false_alarm / 4 * (len(held) + 1)
@@ -65,8 +62,8 @@ class Typicality:
         if len(self.by_size):
             sizes, *levels = self.by_size.T
             departures = [
-                own / np.interp(guess.known, sizes, level)
-                for own, level in zip(departures, levels, strict=True)
+                values / np.interp(guess.known, sizes, level)
+                for values, level in zip(departures, levels, strict=True)
             ]
         return [
             *departures,
@@ -81,20 +78,19 @@ class Typicality:
         excess = np.nan_to_num(excess, nan=np.inf)
         reasons = {}
         for i in np.flatnonzero(excess.max(0) > 1):
+            _, departures, summaries_outside, targets_outside = (values[i] for values in statistics)
             parts = []
             if excess[3, i] > 1:
-                parts.append(
-                    f"they point to {self.target_names[statistics[3][i].argmax()]} outside the prior's range"
-                )
+                name = self.target_names[targets_outside.argmax()]
+                parts.append(f"they point to {name} outside the prior's range")
             if excess[2, i] > 1:
-                parts.append(
-                    f"the {self.summary_names[statistics[2][i].argmax()]} is beyond all simulated values"
-                )
+                name = self.summary_names[summaries_outside.argmax()]
+                parts.append(f"the {name} is beyond all simulated values")
             if excess[:2, i].max() > 1:
-                worst = self.frame.scaler.columns[np.argsort(-statistics[1][i])[:3]]
-                parts.append(
-                    f"furthest from the fit are the {', the '.join(self.summary_names[j] for j in worst)}"
-                )
+                worst = [
+                    self.summary_names[j] for j in self.frame.scaler.columns[np.argsort(-departures)[:3]]
+                ]
+                parts.append(f"furthest from the fit are the {', the '.join(worst)}")
             reasons[int(i)] = f"The data are unlike the simulations: {'; '.join(parts)}."
         return excess.max(0), reasons
 
@@ -106,16 +102,11 @@ def _levels_by_size(sizes: np.ndarray, statistics: list[np.ndarray]) -> np.ndarr
     """
     largest = np.column_stack([values.max(1, initial=0) for values in statistics]) + 1e-6
     level = 1 - np.clip(400 / len(sizes), 0.02, 0.25)
-    bands = np.split(
-        np.argsort(sizes), (len(sizes) * np.array([0.04, 0.12, 0.3, 0.5, 0.7, 0.88, 0.96])).astype(int)
-    )
-    overall = np.quantile(largest, level, axis=0)
-    return np.array(
-        [
-            [sizes[rows].mean(), *np.quantile(largest[rows], level, axis=0) / overall]
-            for rows in bands
-            if len(rows)
-        ]
+    edges = len(sizes) * np.array([0.04, 0.12, 0.3, 0.5, 0.7, 0.88, 0.96])
+    bands = [rows for rows in np.split(np.argsort(sizes), edges.astype(int)) if len(rows)]
+    levels = np.array([np.quantile(largest[rows], level, axis=0) for rows in bands])
+    return np.column_stack(
+        [[sizes[rows].mean() for rows in bands], levels / np.quantile(largest, level, axis=0)]
     )
 
 

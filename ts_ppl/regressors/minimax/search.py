@@ -1,4 +1,4 @@
-"""Minimax rules: a Bayes rule, and a last step that lowers the worst risk of each parameter in turn."""
+"""From a Bayes rule and groups of simulations to the last step of a minimax rule."""
 
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ts_ppl._core.labels import entry_names
+from ts_ppl._core.limits import require_share
 from ts_ppl.losses import Huber, Loss, Quantile, Separable, Squared
 from ts_ppl.regressors.algebra import LeastSquares, highest_degree, polynomials
 from ts_ppl.regressors.base import Examples, Guess, Regressor, Rule, Task
@@ -18,12 +19,14 @@ _CELL_SIZE, _MOST_CELLS = 600, 100
 
 @dataclass(frozen=True)
 class Minimax:
-    """The minimax options of ``ts.train``."""
+    """The minimax options of ``ts.train``. ``draws`` is its ``num_simulations``."""
 
     loss: Loss
     relative: bool
     slack: float
     tail: float
+    repeats: int | None
+    draws: int | None
 
     def __post_init__(self) -> None:
         if not isinstance(self.loss, Squared | Quantile | Huber):
@@ -32,10 +35,8 @@ class Minimax:
                 "Use 'squared', 'absolute', ts.losses.Huber or ts.losses.Quantile, with weight= for "
                 "any factor that depends on the true parameters."
             )
-        if not 0 <= self.slack <= 1:
-            raise ValueError(f"slack must lie between 0 and 1, not {self.slack!r}.")
-        if not 0 <= self.tail < 0.5:
-            raise ValueError(f"tail must be at least 0 and under 0.5, not {self.tail!r}.")
+        require_share("slack", self.slack)
+        require_share("tail", self.tail, below=0.5)
 
 
 class Outcome(NamedTuple):
@@ -72,24 +73,16 @@ def _cells(targets: np.ndarray, scale: np.ndarray, column: int) -> np.ndarray:
     return groups
 
 
-class Search:
+class MinimaxSearch:
     """Finds the last step for one Bayes rule, from any number of sets of constraints.
 
-    With ``cautious``, each risk is discounted by twice its standard error, so that a draw which was merely
-    unlucky does not set the worst case. ``gap`` is the distance between the constraints' draws along one
-    parameter, as a share of the prior.
+    Unless the user has set ``repeats``, each risk is discounted by twice its standard error, so that a draw
+    which was merely unlucky does not set the worst case. ``gap`` is the distance between the constraints'
+    draws along one parameter, as a share of the prior.
     """
 
-    def __init__(
-        self,
-        options: Minimax,
-        rule: Rule,
-        task: Task,
-        regressor: Regressor | None,
-        cautious: bool,
-        gap: float = 0.0,
-    ):
-        self.options, self.rule, self.cautious = options, rule, cautious
+    def __init__(self, options: Minimax, rule: Rule, task: Task, regressor: Regressor | None, gap: float):
+        self.options, self.rule, self.cautious = options, rule, options.repeats is None
         self.names = entry_names(task.shapes)
         self.examples = task.limited(20_000).training
         self.guess = rule.predict(self.examples.inputs)

@@ -20,11 +20,10 @@ from ts_ppl.summaries.regression import bands, excess_zeros, quadratic_forms
 from ts_ppl.summaries.series import dynamics
 from ts_ppl.two_stage.calibration import Calibration
 from ts_ppl.two_stage.design import Design
-from ts_ppl.two_stage.estimator import Estimator
 from ts_ppl.two_stage.first_stage import FirstStage
-from ts_ppl.two_stage.probes import Probes
 from ts_ppl.two_stage.reader import Reader
 from ts_ppl.two_stage.saving.records import FeatureRecord, LossRecord, ScoreRecord, SummaryRecord
+from ts_ppl.two_stage.stages import Probes, TrainedStages
 from ts_ppl.two_stage.support import Support
 from ts_ppl.two_stage.typicality import Typicality
 
@@ -32,7 +31,7 @@ from ts_ppl.two_stage.typicality import Typicality
 MIGRATIONS: list[Migration] = []
 
 CLASSES: dict[str, type] = {
-    "estimator": Estimator,
+    "estimator": TrainedStages,
     "reader": Reader,
     "design": Design,
     "signature": Signature,

@@ -1,0 +1,180 @@
+"""The two stages once they are trained: calibrating them, and applying them to any number of data sets."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ts_ppl._core.labels import flatten, unflatten
+from ts_ppl._core.limits import require_memory
+from ts_ppl._core.progress import progress
+from ts_ppl._core.threads import in_threads, single_blas
+from ts_ppl.losses import Loss
+from ts_ppl.regressors.base import Guess, Inputs, Rule, Task, pieces
+from ts_ppl.results.estimate import Estimate, Intervals
+from ts_ppl.summaries.base import NUM_PROBES, Applied, Context
+from ts_ppl.summaries.block import SIZE, Block, Data
+from ts_ppl.two_stage.calibration import Calibration, Predictions
+from ts_ppl.two_stage.data_sets import DataSets
+from ts_ppl.two_stage.examples import Collector
+from ts_ppl.two_stage.first_stage import FirstStage
+from ts_ppl.two_stage.reader import Reader
+from ts_ppl.two_stage.support import Support
+from ts_ppl.two_stage.typicality import Typicality
+
+_CHUNKS_AT_ONCE = 16
+_Summaries = tuple[np.ndarray, list[np.ndarray]]  # the data sets' positions, and each part's summaries
+
+
+class SecondStageFit(NamedTuple):
+    """A rule, the largest task that was tried for it, and the parameters' support."""
+
+    rule: Rule
+    task: Task
+    support: Support
+
+
+@dataclass(frozen=True, eq=False)
+class Probes:
+    """A few examples, by which the user's code is recognised when an estimator is loaded.
+
+    They are summaries with their parameters; and, if the first stage runs the user's code, some data sets.
+    """
+
+    inputs: Inputs
+    targets: np.ndarray
+    data: Data
+    blocks: tuple[Block, ...]
+
+    @classmethod
+    def keep(cls, context: Context, first_stage: FirstStage, task: Task) -> "Probes":
+        held = task.held_out.take(np.arange(min(NUM_PROBES, len(task.held_out))))
+        if all(
+            isinstance(part, Applied) and type(part.summary).__module__.startswith("ts_ppl.")
+            for part in first_stage.parts
+        ):
+            return cls(held.inputs, held.targets, {}, ())
+        return cls(held.inputs, held.targets, context.probes(), tuple(context.blocks))
+
+
+class _Answers(NamedTuple):
+    """A row for each data set, of NaN where it is invalid, and the reasons by position."""
+
+    guess: Guess
+    excess: np.ndarray  # above 1 where the data are atypical
+    atypical: dict[int, str]
+    invalid: dict[int, str]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class TrainedStages:
+    """All that an estimator has learned, which is what a file holds of it.
+
+    Attributes:
+        held_out: The columns of ``Estimator.validation``.
+    """
+
+    reader: Reader
+    first_stage: FirstStage
+    rule: Rule
+    support: Support
+    calibration: Calibration
+    typicality: Typicality
+    loss: Loss
+    held_out: dict[str, np.ndarray]
+    training: dict[str, Any] = field(default_factory=dict)
+    probes: Probes | None = None
+
+    def _apply(self, sets: DataSets, single: bool) -> tuple[Estimate, np.ndarray]:
+        """The estimates, and for each data set a number that is above 1 if it is atypical."""
+        count, width = len(sets.labels), len(self.support.low)
+        if count > 1:
+            require_memory(count * (48 * width + 50), f"{count:,} estimates", "Pass the data sets in parts.")
+        known = np.zeros((count, int(self.first_stage.sizes is not None)))
+        centre, scale, point = np.full((3, count, width), np.nan)
+        answers = _Answers(Guess(centre, scale, point, known), np.zeros(count), {}, dict(sets.invalid))
+        with progress("Estimating", count, "data sets") as bar, np.errstate(all="ignore"), single_blas():
+            # The first stage may trace the user's model, which only one thread at a time can do.
+            chunks = self._summarise(sets, answers.invalid)
+            while some := list(islice(chunks, _CHUNKS_AT_ONCE)):
+                in_threads(lambda chunk: self._regress(chunk, answers), some)
+                bar.update(sum(len(rows) for rows, _ in some))
+        return self._as_estimate(answers, None if single else sets.labels), answers.excess
+
+    def _summarise(self, sets: DataSets, invalid: dict[int, str]) -> Iterator[_Summaries]:
+        """The usable data sets' summaries, a few megabytes at a time. Adds the others to ``invalid``."""
+        for stacks in sets.chunks():
+            positions, summaries = [], []
+            for rows, data in stacks:
+                if faults := self.reader.faults(data):
+                    invalid |= {int(rows[i]): why for i, why in faults.items()}
+                    rows = np.delete(rows, list(faults))
+                    data = {site: np.delete(values, list(faults), 0) for site, values in data.items()}
+                if self.first_stage.sizes:
+                    data[SIZE] = np.full(len(rows), next(iter(data.values())).shape[1])
+                if len(rows):
+                    positions.append(rows)
+                    summaries.append(self.first_stage.summarise(data))
+            if positions:
+                by_part = zip(*summaries, strict=True)
+                yield np.concatenate(positions), [np.concatenate(arrays) for arrays in by_part]
+
+    def _regress(self, chunk: _Summaries, answers: _Answers) -> None:
+        """Fills in the chunk's rows of ``answers``, with each point inside the support."""
+        rows, inputs = chunk[0], self.first_stage.encode(chunk[1])
+        if not (finite := inputs.finite()).all():
+            site = next(iter(self.reader.shapes))
+            why = f"The summary of site {site!r} is not finite. Rescale the data, or check the summary."
+            answers.invalid.update(dict.fromkeys(rows[~finite].tolist(), why))
+            rows, inputs = rows[finite], inputs.take(finite)
+        if len(rows):
+            first, guess = (guesses := self.rule.guesses(inputs))[0], guesses[-1]
+            answers.excess[rows], reasons = self.typicality.check(inputs, first, guess)
+            answers.atypical.update({int(rows[i]): why for i, why in reasons.items()})
+            point = flatten(self.support.project(guess.point, guess.scale), self.support.shapes)
+            for whole, part in zip(answers.guess, guess._replace(point=point), strict=True):
+                whole[rows] = part
+
+    def _as_estimate(self, answers: _Answers, labels: Any) -> Estimate:
+        """Without ``labels``, there is one data set and no leading axis."""
+        guess, shapes, single = answers.guess, self.support.shapes, labels is None
+
+        def by_site(flat: np.ndarray) -> dict[str, np.ndarray]:
+            values = unflatten(flat[0] if single else flat, shapes)
+            return {name: values[name][()] for name in shapes}
+
+        def limits(prob: float) -> Intervals:
+            ends = np.empty((2, *guess.centre.shape))
+            with np.errstate(all="ignore"):
+                for rows in pieces(len(guess.centre)):
+                    ends[:, rows] = self.calibration.limits(guess.take(rows), prob)
+            low, high = (by_site(self.support.clip(end)) for end in ends)
+            return {name: (low[name], high[name]) for name in shapes}
+
+        status: Any = np.where(answers.excess > 1, "atypical", "ok")
+        status[list(answers.invalid)] = "invalid"
+        point, sd = by_site(guess.point), by_site(guess.scale * self.calibration.spread)
+        reasons = dict(sorted((answers.atypical | answers.invalid).items()))
+        return Estimate(point, sd, str(status[0]) if single else status, "Two-Stage", limits, labels, reasons)
+
+
+def calibrate(fit: SecondStageFit, collector: Collector, reader: Reader, false_alarm: float) -> TrainedStages:
+    """The stages with their intervals, their test for atypical data and their errors on held-out examples."""
+    rule, task, support = fit
+    predictions = Predictions.of(rule, task)
+    calibration = Calibration.fit(predictions)
+    typicality = Typicality.fit(predictions, task.training.inputs.core, collector.names, false_alarm)
+    held, guess = predictions.task.held_out, predictions.held_out
+    errors = np.abs(flatten(support.project(guess.point, guess.scale), support.shapes) - held.targets)
+    spread = np.abs(held.targets - np.median(held.targets, axis=0))
+    scores = {
+        "rmse": np.sqrt(held.mean(errors**2)),
+        "prior sd": np.sqrt(held.mean((held.targets - held.mean(held.targets)) ** 2)),
+        "median error": np.median(errors, axis=0),
+        "shrinkage": np.median(errors, axis=0) / np.maximum(np.median(spread, axis=0), 1e-300),
+    }
+    return TrainedStages(
+        reader, collector.first_stage, rule, support, calibration, typicality, task.loss, scores
+    )
