@@ -9,9 +9,9 @@ from scipy.spatial.distance import cdist
 
 from ts_ppl._core.errors import DataError, ModelError
 from ts_ppl.matching import Correlation, Gaussian, Laplace, Noise, kernel_sums, match, scale, shift
+from ts_ppl.matching.correlation import correlation_loss
 from ts_ppl.matching.kernels import as_kernel
-from ts_ppl.matching.ratio import correlation_loss
-from ts_ppl.matching.units import slices
+from ts_ppl.matching.problems import slice_directions
 
 
 def direct(x, y, profile, bandwidth=1.0):
@@ -49,7 +49,7 @@ def test_vector_sums_equal_direct_sums(kernel, profile):
 
 def test_sliced_laplace_is_the_mean_over_projections():
     x, y = np.random.default_rng(0).normal(size=(2, 40, 3))
-    expected = np.mean([direct(x @ u, y @ u, laplace) for u in slices(3).T], axis=0)
+    expected = np.mean([direct(x @ u, y @ u, laplace) for u in slice_directions(3).T], axis=0)
     np.testing.assert_allclose(kernel_sums(x, y), expected, rtol=1e-12)
 
 

@@ -69,11 +69,11 @@ def require_finite_array(name: str, values: Any) -> np.ndarray:
     return array.astype(np.float64)
 
 
-def require_memory(size: float, what: str, remedy: str) -> None:
+def require_memory(size: float, what: str, remedy: str, error: type[ValueError] = ValueError) -> None:
     """Refuse a job of ``size`` bytes if that is over three quarters of the machine's memory."""
     limit = 0.75 * psutil.virtual_memory().total
     if size > limit:
-        raise ValueError(
+        raise error(
             f"{what} would need about {size / 1e9:,.1f} GB, and the limit here is {limit / 1e9:,.1f} GB. "
             f"{remedy}"
         )

@@ -4,11 +4,10 @@ from ts_ppl.matching.adversarial import Adversarial
 from ts_ppl.matching.calls import match, match_many
 from ts_ppl.matching.correlation import Correlation, kernel_sums
 from ts_ppl.matching.kernels import Gaussian, Kernel, Laplace
-from ts_ppl.matching.method import Method
-from ts_ppl.matching.moments import Moments
-from ts_ppl.matching.noise import Noise, Paired
+from ts_ppl.matching.moments import Huber, Moments, Robust
 from ts_ppl.matching.result import Match
-from ts_ppl.matching.robust import Huber, Robust
+from ts_ppl.matching.samples import Noise, Paired
+from ts_ppl.matching.solvers import Method
 from ts_ppl.matching.transforms import Neural, affine, matrix, scale, shift
 
 __all__ = [

@@ -7,13 +7,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from ts_ppl._core.errors import ModelError
-from ts_ppl.matching import samples
-from ts_ppl.matching.frame import local_frame
+from ts_ppl._core.errors import DataError, ModelError
+from ts_ppl._core.limits import require_choice, require_count, require_memory, require_positive
 from ts_ppl.matching.harmonics import SCORE_BASIS, Harmonics
-from ts_ppl.matching.method import Method
-from ts_ppl.matching.problems import Problems
-from ts_ppl.matching.quasi_newton import minimize
+from ts_ppl.matching.problems import ProblemStack
+from ts_ppl.matching.solvers import BFGS, Method, preconditioner
 
 Payoff = Callable[[Any], Any]
 
@@ -52,17 +50,17 @@ class Adversarial(Method):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        samples.check_count(self.harmonics, "harmonics", 1, 64)
-        samples.positive(self.penalty, "penalty")
+        require_count("harmonics", self.harmonics, 1, 64)
+        require_positive("penalty", self.penalty)
         self._payoffs()
 
     def _payoffs(self) -> tuple[Payoff, Payoff]:
-        pair = _FORMS.get(self.form) if isinstance(self.form, str) else self.form
+        pair: Any = _FORMS.get(self.form) if isinstance(self.form, str) else self.form
         if not (isinstance(pair, tuple | list) and len(pair) == 2 and all(map(callable, pair))):
-            raise ValueError(f"form must be one of {list(_FORMS)} or two functions, not {self.form!r}.")
+            require_choice("form", self.form, _FORMS, otherwise="two functions")
         outputs = np.linspace(-2.0, 2.0, 9)
         with np.errstate(all="ignore"):
-            values, slopes, _ = np.stack([_expand(payoff, outputs) for payoff in pair], axis=1)
+            values, slopes, _ = np.stack([_taylor(payoff, outputs) for payoff in pair], axis=1)
         if not np.isfinite(values).all() or slopes[0].sum() * slopes[1].sum() >= 0:
             raise ModelError(
                 "phi and psi must be finite on all real numbers, and one must fall as the other rises. If "
@@ -70,14 +68,15 @@ class Adversarial(Method):
             )
         return pair
 
-    def fit(self, problems: Problems, theta: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def fit(self, problems: ProblemStack, theta: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         columns = problems.generator.columns
         count = min(self.harmonics, max(_MAX_FEATURES // Harmonics(1, 1, 1).size(columns), 1))
         hidden = Harmonics(count, SCORE_BASIS.width, SCORE_BASIS.decay)
-        samples.refuse_oversized(
-            3 * (problems.x.shape[1] + problems.rows) * hidden.size(columns),
+        require_memory(
+            48 * (problems.x.shape[1] + problems.rows) * hidden.size(columns),
             "The discriminator",
             'Use method="correlation", lower harmonics, or pass subsamples.',
+            DataError,
         )
         payoffs, directions = self._payoffs(), hidden.directions(columns)
         measured = _with_bias(hidden(problems.x))
@@ -87,18 +86,18 @@ class Adversarial(Method):
         def loss(rows: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
             features, slopes = hidden.with_slopes(y)
             layers = measured[rows], _with_bias(features)
-            weights[rows], value, pull = _best_response(payoffs, layers, weights[rows], decay)
+            weights[rows], value, y_slope = _best_response(payoffs, layers, weights[rows], decay)
             # At the inner maximum the weights' own change has no first-order effect.
-            return value, pull[..., None] * (slopes @ (weights[rows, :-1, None] * directions))
+            return value, y_slope[..., None] * (slopes @ (weights[rows, :-1, None] * directions))
 
-        return minimize(loss, problems, theta, local_frame(problems, theta), self.max_steps)
+        return BFGS(self.max_steps).minimize(loss, problems, theta, preconditioner(problems, theta))
 
 
 def _with_bias(features: np.ndarray) -> np.ndarray:
     return np.concatenate([features, np.ones((*features.shape[:2], 1))], axis=2)
 
 
-def _expand(payoff: Payoff, outputs: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _taylor(payoff: Payoff, outputs: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """A payoff's value, slope and curvature. Outputs are of order one, so a fixed difference is accurate."""
     step = 1e-4
     with jax.enable_x64(True):
@@ -111,24 +110,24 @@ def _best_response(
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The best output weights, the value of the game there, and its slope in the outputs on ``y``."""
     count, size = weights.shape
-    value, pull = np.full(count, -np.inf), np.zeros(layers[1].shape[:2])
+    value, y_slope = np.full(count, -np.inf), np.zeros(layers[1].shape[:2])
     rows, step = np.arange(count), np.zeros_like(weights)
     for _ in range(100):
         trial = weights[rows] + step[rows]
         total, gradient, hessian = -decay / 2 * (trial**2).sum(axis=1), -decay * trial, decay * np.eye(size)
         for payoff, stacked in zip(payoffs, layers, strict=True):
             layer = stacked if len(rows) == count else stacked[rows]
-            level, slope, bend = _expand(payoff, (layer @ trial[..., None])[..., 0])
+            level, slope, curvature = _taylor(payoff, (layer @ trial[..., None])[..., 0])
             slope /= layer.shape[1]
             total += level.mean(axis=1)
             gradient += (slope[:, None] @ layer)[:, 0]
-            hessian = hessian + (layer * np.abs(bend[..., None] / layer.shape[1])).mT @ layer
+            hessian = hessian + (layer * np.abs(curvature[..., None] / layer.shape[1])).mT @ layer
         better = total >= value[rows]
         moved = rows[better]
-        weights[moved], value[moved], pull[moved] = trial[better], total[better], slope[better]
+        weights[moved], value[moved], y_slope[moved] = trial[better], total[better], slope[better]
         step[rows] /= 2
         step[moved] = np.linalg.solve(hessian[better], gradient[better, :, None])[..., 0]
         rows = rows[~(np.abs((step[rows] * gradient).sum(axis=1)) < 1e-13)]
         if not len(rows):
             break
-    return weights, value, pull
+    return weights, value, y_slope

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ts_ppl.matching.units import slices, times
+from ts_ppl.matching.problems import slice_directions
 
 
 class FeatureMoments(NamedTuple):
@@ -35,11 +35,11 @@ class Harmonics:
 
     def size(self, columns: int) -> int:
         """The number of features."""
-        return 2 * self.count * slices(columns).shape[1]
+        return 2 * self.count * slice_directions(columns).shape[1]
 
     def _waves(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        directions = slices(points.shape[2])
-        along = np.clip(times(points, directions) / self.width, -1e100, 1e100)
+        directions = slice_directions(points.shape[2])
+        along = np.clip(points @ directions / self.width, -1e100, 1e100)
         bell = 2 / (1 + along**2)
         turn = (bell - 1) + 1j * (bell * along)
         waves = np.empty((*turn.shape, self.count), dtype=complex)
@@ -63,7 +63,7 @@ class Harmonics:
 
     def directions(self, columns: int) -> np.ndarray:
         """Each feature's direction: shape ``(size, d)``."""
-        return np.repeat(slices(columns).T, 2 * self.count, axis=0)
+        return np.repeat(slice_directions(columns).T, 2 * self.count, axis=0)
 
     def chunks(self, points: np.ndarray) -> Iterator[slice]:
         """Runs of rows whose features take little memory."""
@@ -73,12 +73,12 @@ class Harmonics:
     def response(self, points: np.ndarray, velocity: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The mean features, and their rates ``(b, size, p)`` as points move at ``(b, m, d, p)``."""
         count, size, columns, parameters = velocity.shape
-        total = pushed = np.zeros(())
+        total = rates = np.zeros(())
         for rows in self.chunks(points):
             features, slopes = self.with_slopes(points[:, rows])
             total = total + np.ones(features.shape[1]) @ features
-            pushed = pushed + slopes.mT @ velocity[:, rows].reshape(count, -1, columns * parameters)
-        by_column = pushed.reshape(count, -1, columns, parameters)
+            rates = rates + slopes.mT @ velocity[:, rows].reshape(count, -1, columns * parameters)
+        by_column = rates.reshape(count, -1, columns, parameters)
         return total / size, np.einsum("bfdp,fd->bfp", by_column, self.directions(columns)) / size
 
     def moments(self, points: np.ndarray) -> FeatureMoments:

@@ -1,40 +1,98 @@
-"""Reads the user's samples into checked float64 arrays, for one problem or for many."""
+"""The user's samples: measurements, references and noise, read into checked float64 arrays."""
 
-from collections.abc import Hashable, Mapping
-from typing import Any
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ts_ppl._core.errors import DataError
+from ts_ppl._core.limits import require_count, require_finite_array
 
 MAX_COLUMNS = 100
-MAX_NUMBERS = 250_000_000
+
+# One problem's samples: (x, z) or (x, z, w).
+Samples = tuple[np.ndarray, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Noise:
+    """Independent additive noise: ``x = transform(z, params) + w``.
+
+    Args:
+        samples: Samples of the noise, of shape ``(l,)`` or ``(l, d)``; ``l`` need not equal ``m``.
+        transform: ``transform(w, params)`` maps the noise samples before they are added. It gets the same
+            ``params`` as the main transform, so noise parameters go into ``init`` beside the others.
+        draws: How many noise samples are added to each reference sample. The default, 8 to 32, uses every
+            noise sample equally often and keeps memory linear. ``draws=l`` forms all ``m * l`` sums.
+    """
+
+    samples: Any
+    transform: Callable[[Any, Any], Any] | None = None
+    _: KW_ONLY
+    draws: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.draws is not None:
+            require_count("draws", self.draws)
+
+    def draws_for(self, references: int, noises: int) -> int:
+        """The number of sums formed per reference sample, at these sample sizes."""
+        enough_to_use_all = -(-noises // references)
+        return min(noises, self.draws or max(enough_to_use_all, min(max(20_000 // references, 8), 32)))
+
+
+@dataclass(frozen=True, eq=False)
+class Paired:
+    """Samples ``w`` recorded row by row with ``z``: ``x = transform(z, w, params)``."""
+
+    samples: Any
+
+
+class MatchData(NamedTuple):
+    """The samples of a call. ``labels`` is None for one problem, and ``columns`` where ``x`` names none."""
+
+    problems: list[Samples]
+    noise: Noise | Paired | None
+    labels: list[Hashable] | None
+    columns: list[str] | None
+
+
+def read_one(x: Any, z: Any, noise: Any) -> MatchData:
+    """The samples that ``match`` takes."""
+    _check_column_order(x, z)
+    problem = [read_measurements(x, "x"), read(z, "z")]
+    if noise := _as_noise(noise):
+        problem.append(read(noise.samples, "noise"))
+        _check_pairs(noise, *problem[1:])
+    return MatchData([tuple(problem)], noise, None, _column_names(x))
+
+
+def read_many(x: Any, z: Any, noise: Any) -> MatchData:
+    """The samples that ``match_many`` takes."""
+    groups = _split(x, "x")
+    first = next(iter(groups.values()))
+    _check_column_order(first, z)
+    parts = [[read_measurements(values, f"x[{label!r}]") for label, values in groups.items()]]
+    if len(widths := {values.shape[1] for values in parts[0]}) > 1:
+        raise DataError(f"The samples in x have {sorted(widths)} columns. Give them all the same columns.")
+    parts.append(_read_each(z, "z", groups))
+    if noise := _as_noise(noise):
+        parts.append(_read_each(noise.samples, "noise", groups))
+        for references, noises in zip(*parts[1:], strict=True):
+            _check_pairs(noise, references, noises)
+    # A group-by names each of its Series after the column, which is what the plot should show.
+    columns = _column_names(first) if hasattr(x, "ngroups") or hasattr(first, "columns") else None
+    return MatchData(list(zip(*parts, strict=True)), noise, list(groups), columns)
 
 
 def read(values: Any, name: str) -> np.ndarray:
     """``values`` as a finite float64 array with at least two samples along its first axis."""
-    try:
-        array = np.asarray(values)
-        if array.dtype.kind not in "biufO":
-            raise TypeError(f"its values have type {array.dtype}")
-        array = array.astype(np.float64)
-    except (TypeError, ValueError) as error:
-        raise DataError(
-            f"{name} is not an array of real numbers ({error}). Pass numbers only, one sample per row, "
-            "in rows of equal length and without missing values."
-        ) from error
+    array = require_finite_array(name, values)
     if array.size == 0:
         raise DataError(f"{name} is empty. Pass at least 2 samples.")
     if array.ndim == 0 or len(array) < 2:
         raise DataError(f"{name} holds one sample. Pass at least 2, one per row.")
-    bad = ~np.isfinite(array)
-    if np.ma.isMaskedArray(values):
-        bad |= np.ma.getmaskarray(values)
-    if bad.any():
-        raise DataError(
-            f"{name} has {bad.sum()} missing or non-finite value(s), the first in row "
-            f"{np.argwhere(bad)[0, 0]}. Drop or correct those rows."
-        )
     return array
 
 
@@ -51,7 +109,19 @@ def read_measurements(values: Any, name: str) -> np.ndarray:
     return array.reshape(len(array), -1)
 
 
-def column_names(values: Any) -> list[str] | None:
+def _as_noise(noise: Any) -> Noise | Paired | None:
+    return noise if noise is None or isinstance(noise, Noise | Paired) else Noise(noise)
+
+
+def _check_pairs(noise: Noise | Paired, z: np.ndarray, w: np.ndarray) -> None:
+    if isinstance(noise, Paired) and len(w) != len(z):
+        raise DataError(
+            f"z has {len(z)} samples and the paired w has {len(w)}. Pass one w for each z, or pass "
+            "independent noise as noise=w."
+        )
+
+
+def _column_names(values: Any) -> list[str] | None:
     """The names that a DataFrame or a named Series gives its columns."""
     if hasattr(values, "columns"):
         return [str(column) for column in values.columns]
@@ -59,9 +129,9 @@ def column_names(values: Any) -> list[str] | None:
     return None if name is None else [str(name)]
 
 
-def check_column_order(x: Any, z: Any) -> None:
+def _check_column_order(x: Any, z: Any) -> None:
     """Refuses two DataFrames that hold the same columns in different orders."""
-    first, second = column_names(x), column_names(z)
+    first, second = _column_names(x), _column_names(z)
     if first and second and first != second and sorted(first) == sorted(second):
         raise DataError(
             f"x has columns {first} but z has them in the order {second}. Columns are matched by position: "
@@ -73,7 +143,7 @@ def _is_labelled(values: Any) -> bool:
     return isinstance(values, Mapping) or hasattr(values, "ngroups")
 
 
-def split(values: Any, name: str) -> dict[Hashable, Any]:
+def _split(values: Any, name: str) -> dict[Hashable, Any]:
     """One entry per problem, by label, from a stacked array, a list, a mapping or a pandas group-by."""
     if _is_labelled(values):
         groups = dict(values.items() if isinstance(values, Mapping) else iter(values))
@@ -93,7 +163,7 @@ def split(values: Any, name: str) -> dict[Hashable, Any]:
     return groups
 
 
-def read_each(values: Any, name: str, x: dict[Hashable, Any]) -> list[np.ndarray]:
+def _read_each(values: Any, name: str, x: dict[Hashable, Any]) -> list[np.ndarray]:
     """For each problem in ``x``, its own sample out of ``values``, or the one sample that all share."""
     if not _is_labelled(values):
         rows = values if isinstance(values, list | tuple) else np.atleast_1d(values)
@@ -105,27 +175,7 @@ def read_each(values: Any, name: str, x: dict[Hashable, Any]) -> list[np.ndarray
                 f"for each; a shared sample with more axes than x's goes in as [{name}] * {len(x)}."
             )
         values = dict(zip(x, rows, strict=True))
-    groups = split(values, name)
+    groups = _split(values, name)
     if missing := [label for label in x if label not in groups]:
         raise DataError(f"{name} has no sample for {missing[:5]}. Give it the same labels as x.")
     return [read(groups[label], f"{name}[{label!r}]") for label in x]
-
-
-def refuse_oversized(numbers: int, what: str, remedy: str) -> None:
-    """Refuses work whose largest array would not fit in an ordinary machine's memory."""
-    if numbers > MAX_NUMBERS:
-        raise DataError(f"{what} would hold {numbers:,} numbers; the limit is {MAX_NUMBERS:,}. {remedy}")
-
-
-def check_count(value: Any, name: str, low: int, high: int) -> None:
-    """Refuses an option that is not a whole number from ``low`` to ``high``."""
-    if not isinstance(value, int | np.integer) or not low <= value <= high:
-        raise ValueError(f"{name} must be a whole number from {low:,} to {high:,}, not {value!r}.")
-
-
-def positive(value: Any, name: str) -> np.ndarray:
-    """An option as a float array, refused unless every entry is positive and finite."""
-    array = np.asarray(value)
-    if array.dtype.kind not in "iuf" or array.size == 0 or not (np.isfinite(array) & (array > 0)).all():
-        raise ValueError(f"{name} must be positive and finite, not {value!r}.")
-    return array.astype(np.float64)

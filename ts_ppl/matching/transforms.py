@@ -8,8 +8,9 @@ import numpy as np
 
 from ts_ppl._core import seeds
 from ts_ppl._core.errors import DataError
+from ts_ppl._core.limits import require_count
 from ts_ppl.matching import samples
-from ts_ppl.matching.units import center_and_spread
+from ts_ppl.matching.problems import center_and_spread
 
 
 def _array(values: Any) -> Any:
@@ -58,7 +59,7 @@ class Neural:
     def __init__(
         self, x: Any, z: Any, *, width: int = 16, monotone: bool | None = None, seed: seeds.Seed = 0
     ) -> None:
-        samples.check_count(width, "width", 1, 300)
+        require_count("width", width, 1, 300)
         measured, reference = samples.read_measurements(x, "x"), samples.read(z, "z")
         reference = reference.reshape(len(reference), -1)
         inputs, outputs = reference.shape[1], measured.shape[1]
@@ -72,7 +73,7 @@ class Neural:
         rng = seeds.generator(seed)
         scaled = (reference - self._input[0]) / self._input[1]
         hidden = rng.normal(size=(inputs, width)) / np.sqrt(inputs)
-        # Each unit starts to bend at its own quantile of the reference.
+        # Each unit starts to curve at its own quantile of the reference.
         knots = np.quantile(
             scaled if self.monotone else scaled @ hidden, (np.arange(width) + 0.5) / width, axis=0
         )
