@@ -61,7 +61,7 @@ class Matcher:
         return ProblemStack(x, tuple(inputs), self.generator, decorrelated_units(x), self.seed)
 
     def fit(self, problems: Iterable[Samples], theta: np.ndarray, *, restarts: bool = True) -> MatchFits:
-        """MatchFits every problem from ``theta``, of shape ``(p,)``. It holds a few problems at a time."""
+        """Fits every problem from ``theta``, of shape ``(p,)``. It holds a few problems at a time."""
         positions: list[int] = []
         parts = []
         # Trial steps overflow and divide by zero as a matter of course; the solvers reject them.
@@ -78,6 +78,7 @@ class Matcher:
         """Problems of equal shape, by position, in groups small enough to stay in the processor's cache."""
         waiting: dict[tuple[tuple[int, ...], ...], dict[int, Samples]] = {}
         parameters, columns = len(self.generator.layout.start), self.generator.columns
+        numbers_per_row = max(slice_directions(columns).shape[1], parameters // 4)
         for position, problem in enumerate(problems):
             x, *inputs = problem
             rows = len(x) + len(inputs[0]) * self.generator.draws(*map(len, inputs))
@@ -86,10 +87,7 @@ class Matcher:
             shape = tuple(array.shape for array in problem)
             group = waiting.setdefault(shape, {})
             group[position] = problem
-            if (
-                len(group) * rows * max(slice_directions(columns).shape[1], parameters // 4)
-                >= _NUMBERS_PER_STACK
-            ):
+            if len(group) * rows * numbers_per_row >= _NUMBERS_PER_STACK:
                 yield waiting.pop(shape)
         yield from waiting.values()
 
@@ -110,10 +108,9 @@ class Matcher:
             doubtful = problems.take(rows)
             other, other_converged = self.method.fit(doubtful, starts.restart(doubtful, theta[rows]))
             other_test = two_sample_test(doubtful, other)
-            gain = loss_at(Laplace(), doubtful.subsampled, theta[rows]) - loss_at(
-                Laplace(), doubtful.subsampled, other
-            )
-            gain /= problems.subsampled.sampling_variance
+            small = doubtful.subsampled
+            gain = loss_at(Laplace(), small, theta[rows]) - loss_at(Laplace(), small, other)
+            gain /= small.sampling_variance
             # Only a clear gain may overrule the user's start, and only a clear gain may mirror it.
             wins = (other_test.distance < test.distance[rows] / 2) & (gain > 1)
             upright = ~mirrored(initial_signs[rows], orientation(doubtful.by_column.simulate(other)))
@@ -124,9 +121,8 @@ class Matcher:
                 old[rows[wins]] = new[wins]
         identified = np.ones_like(converged)
         if not flexible:
-            identified = (
-                preconditioner(problems, theta, probe=False).any(axis=1).sum(axis=1) == theta.shape[1]
-            )
+            moves_samples = preconditioner(problems, theta, probe=False).any(axis=1)
+            identified = moves_samples.sum(axis=1) == theta.shape[1]
         return MatchFits(theta, converged, identified, test.alike, *test)
 
 

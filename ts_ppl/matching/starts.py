@@ -36,7 +36,7 @@ def rough_fit(problems: ProblemStack, theta: np.ndarray) -> tuple[np.ndarray, np
     begin = theta if problems.by_column is problems else solve(problems.by_column, trims[0], theta)
     fits = [solve(problems, trim, begin) for trim in trims]
     gap = np.minimum(np.abs(problems.simulate(fits[0]) - problems.simulate(fits[1])), 2).mean(axis=(1, 2))
-    # MatchFits that disagree may lie near different local optima, and only those tell which is better.
+    # Fits that disagree may lie near different local optima, and only those tell which is better.
     if not problems.layout.flexible and len(rows := np.flatnonzero(gap > 0.4)):
         part = problems.take(rows)
         # Clusters that unequal shares have pulled apart still meet under a bandwidth as wide as the data.
