@@ -4,20 +4,25 @@ VERSION := $(shell "$(PYTHON)" -c 'import sys; print("%d.%d" % sys.version_info[
 EXAMPLES := .venv-examples-$(VERSION)
 DEV := .venv-dev-$(VERSION)
 BENCH := .venv-bench-$(VERSION)
+PYTEST := $(DEV)/bin/python -m pytest --numprocesses 2
 
-.PHONY: demo test lint bench clean
+.PHONY: demo test test-slow lint bench clean
 
 demo: $(EXAMPLES)/installed
 	$(EXAMPLES)/bin/python examples/demo.py
 
 test: $(DEV)/installed
-	$(DEV)/bin/python -m pytest --numprocesses 2 --dist loadfile $(PYTEST_ARGS)
+	$(PYTEST) --dist loadfile -m "not slow" $(PYTEST_ARGS)
+
+test-slow: $(DEV)/installed
+	$(PYTEST) --dist loadfile -m slow $(PYTEST_ARGS)
 
 lint: $(DEV)/installed
 	$(DEV)/bin/ruff check .
 	$(DEV)/bin/ruff format --check .
 	$(DEV)/bin/mypy
 	$(DEV)/bin/lint-imports
+	$(DEV)/bin/python -m pytest --quiet tests/test_layout.py
 
 bench: $(BENCH)/installed
 	$(BENCH)/bin/python benchmarks/all.py $(BENCH_ARGS)

@@ -16,10 +16,18 @@ SCRIPTS = {
     page.name: "\n".join(re.findall(r"^```python\n(.*?)^```", text, re.S | re.M))
     for page, text in PAGES.items()
 }
+FIRST_PAGES = ("README.md", "tutorial.md")
 
 
 @pytest.mark.filterwarnings("ignore::ts_ppl.ReliabilityWarning")
-@pytest.mark.parametrize("page", [page for page, script in SCRIPTS.items() if script])
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, marks=[] if page in FIRST_PAGES else pytest.mark.slow)
+        for page, script in SCRIPTS.items()
+        if script
+    ],
+)
 def test_the_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     namespace = {"__name__": "__main__"}
