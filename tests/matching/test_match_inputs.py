@@ -112,6 +112,69 @@ def test_a_changed_closure_is_not_served_from_the_cache():
     assert match(X, Z, transform, 0.0).params == pytest.approx(first - 5, abs=1e-4)
 
 
+GAIN = 1.0
+
+
+def through_jax(z, offset):
+    return GAIN * z + offset
+
+
+def through_numpy(z, offset):
+    return GAIN * np.asarray(z) + np.asarray(offset)
+
+
+def through_a_callback(z, offset):
+    """Has no derivative, since the callback takes the parameter."""
+    return jax.pure_callback(through_numpy, z, z, offset)
+
+
+def beside_a_callback(z, offset):
+    """Is compiled, callback and all."""
+    return jax.pure_callback(lambda z: GAIN * np.asarray(z), z, z, vmap_method="sequential") + offset
+
+
+@pytest.mark.parametrize("transform", [through_jax, through_numpy, through_a_callback, beside_a_callback])
+def test_a_changed_global_gives_the_new_answer_and_the_old_match_says_so(transform, monkeypatch):
+    old = match(X, X + 10, transform, 0.0, method="moments")
+    assert old.transform(X + 10) == pytest.approx(X, abs=1e-4)
+    with monkeypatch.context() as patch:
+        patch.setitem(globals(), "GAIN", 1.01)
+        assert match(X, X + 10, transform, 0.0, method="moments").params == pytest.approx(-10.1, abs=0.01)
+        for use in (lambda: old.transform(Z), old.interval, old.plot):
+            with pytest.raises(ModelError, match="has changed"):
+                use()
+    assert old.bootstrap(2) == pytest.approx(-10, abs=1)
+
+
+def test_callbacks_that_enclose_different_values_share_no_compiled_code():
+    def enclosing(known):
+        def transform(z, offset):
+            return jax.pure_callback(lambda z: np.asarray(z) + known, z, z, vmap_method="sequential") + offset
+
+        return transform
+
+    offsets = [match(X, X, enclosing(known), 0.0, method="moments").params for known in (1, 2)]
+    assert offsets == pytest.approx([-1, -2], abs=1e-4)
+
+
+def test_a_change_beyond_the_fitted_samples_is_noticed():
+    ceiling = 100.0
+    result = match(X, X, lambda z, offset: jnp.minimum(z + offset, ceiling), 0.0)
+    ceiling = 200.0
+    with pytest.raises(ModelError, match="has changed"):
+        result.transform([150.0])
+
+
+def test_other_enclosed_arrays_compile_nothing(compilations):
+    def enclosing(known):
+        return lambda z, offset: 3 * z + known + offset
+
+    first = match(X, Z, enclosing(np.array([0.0])), 0.0).params
+    compilations.clear()
+    assert match(X, Z, enclosing(np.array([5.0])), 0.0).params == pytest.approx(first - 5, abs=1e-4)
+    assert not compilations
+
+
 @pytest.mark.parametrize(
     ("x", "z", "noise", "message"),
     [

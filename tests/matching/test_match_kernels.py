@@ -64,8 +64,8 @@ def test_slopes_equal_differences(kernel, leave_out):
 
 def lecture_ratio(x, y, references, profile):
     """The lecture's objective; ``references`` tells which reference sample made each y."""
-    own = profile(np.abs(y[:, None] - y))[references[:, None] != references].sum()
-    return profile(np.abs(x[:, None] - y)).sum() ** 2 / own
+    within = profile(np.abs(y[:, None] - y))[references[:, None] != references].sum()
+    return profile(np.abs(x[:, None] - y)).sum() ** 2 / within
 
 
 def test_estimate_maximises_the_lectures_ratio():
@@ -76,6 +76,7 @@ def test_estimate_maximises_the_lectures_ratio():
     assert result.params == pytest.approx(grid[np.argmax(ratios)], abs=0.01)
 
 
+@pytest.mark.slow
 def test_all_noise_draws_give_the_lectures_noisy_ratio():
     rng = np.random.default_rng(3)
     x, z, w = 2 * rng.normal(size=40) + rng.normal(size=40), rng.normal(size=20), rng.normal(size=7)
@@ -90,13 +91,14 @@ def test_all_noise_draws_give_the_lectures_noisy_ratio():
 
 def test_a_users_kernel_with_a_cusp_agrees_with_the_sorted_one():
     x, z = np.random.default_rng(4).laplace(size=(2, 150)) + np.array([[500], [0]])
-    own, built_in = (
+    users, built_in = (
         match(x, z, shift, 0.0, method=Correlation(kernel, bandwidth=lambda x: x.std())).params
         for kernel in (lambda a, b: jnp.exp(-jnp.abs(a - b)), "laplace")
     )
-    assert own == pytest.approx(built_in, abs=1e-3)
+    assert users == pytest.approx(built_in, abs=1e-3)
 
 
+@pytest.mark.slow
 def test_noisy_vector_matching_holds_no_array_of_pairs():
     rng = np.random.default_rng(5)
     x, z, w, error = rng.normal(size=(4, 8000, 2))

@@ -82,11 +82,11 @@ def test_robust_estimates_are_medians_and_their_ratios():
 def test_adversarial_forms_agree_and_the_log_form_can_be_spelled_out():
     x, z = draw(3, "standard_cauchy")
     spelled = (lambda d: jnp.log(1 - jax.nn.sigmoid(d)), lambda d: jnp.log(jax.nn.sigmoid(d)))
-    log, own, *others = (
+    log, spelled_out, *others = (
         match(3 * x + 500, z, affine, START, method=Adversarial(form)).params
         for form in ("log", spelled, "squared", "exponential")
     )
-    assert own == pytest.approx(log, abs=1e-4)
+    assert spelled_out == pytest.approx(log, abs=1e-4)
     assert log == pytest.approx({"gain": 3, "offset": 500}, abs=0.6)
     assert all(other == pytest.approx(log, abs=0.05) for other in others)
 
@@ -95,6 +95,7 @@ def test_adversarial_forms_agree_and_the_log_form_can_be_spelled_out():
     ("family", "printed"),
     [("standard_normal", (0.022, 0.014)), ("laplace", (0.025, 0.027)), ("standard_cauchy", (0.045, 0.055))],
 )
+@pytest.mark.slow
 def test_default_error_is_no_worse_than_the_lectures_figures(family, printed):
     x, z = draw(4, family, (500, 100))
     estimates = match_many(x + 2, z + 1, shift, 0.0), match_many(x, z, lambda z, theta: z / theta, 3.0)
@@ -164,6 +165,14 @@ def test_paired_samples_keep_their_dependence():
     assert result.transform([1.0], [0.0]) == pytest.approx(result.params[0])
 
 
+def test_a_small_network_follows_a_curve():
+    z = np.linspace(1, 9, 60)
+    network = Neural(np.sqrt(z), z, width=6)
+    result = match(np.sqrt(z), z, network, network.init)
+    np.testing.assert_allclose(result.transform(z), np.sqrt(z), atol=0.05)
+
+
+@pytest.mark.slow
 def test_the_network_finds_the_increasing_map_between_two_distributions():
     x, z = draw(13, shape=(1000,))
     x = 500 + stats.gamma(3).ppf(stats.norm.cdf(x))
@@ -175,6 +184,7 @@ def test_the_network_finds_the_increasing_map_between_two_distributions():
     assert (np.diff(result.transform(np.linspace(-9, 9, 500))) >= 0).all()
 
 
+@pytest.mark.slow
 def test_the_network_bends_vector_data():
     x, z = draw(14, shape=(500, 2))
     x[:, 1] = x[:, 0] ** 2 + x[:, 1] / 2

@@ -49,6 +49,7 @@ def test_a_batch_names_its_bad_problems():
     assert list(result.status) == ["ok", "mismatch"]
 
 
+@pytest.mark.slow
 def test_the_bootstrap_varies_every_sample():
     x, z, w = XS[0] + XS[1], ZS[0], ZS[1, :12]
     draws = match(x, z, shift, 0.0, noise=w, method="moments").bootstrap(600)
@@ -70,6 +71,14 @@ def test_the_default_interval_is_about_as_wide_as_the_gaussian_bound():
     assert result.interval(num_resamples=9, seed=1) != result.interval(num_resamples=9, seed=2)
     with pytest.raises(ValueError, match="between 0 and 1"):
         result.interval(90)
+
+
+def test_a_result_prints_its_estimates_and_status():
+    single, many = match(XS[0], ZS[0], affine, START), match_many({"<a>": XS[0]}, ZS[0], affine, START)
+    assert repr(single).startswith("Match: ok")
+    assert f"{single.params['gain']:.6g}" in repr(single)
+    assert "1 ok" in repr(many)
+    assert "&lt;a&gt;" in many._repr_html_()
 
 
 def test_a_result_survives_pickling():
