@@ -12,7 +12,7 @@ import tempfile
 import numpy as np
 from harness import timed
 
-from ts_ppl.regressors.algebra import Scaler
+from ts_ppl.regressors.columns import Scaler
 from ts_ppl.two_stage.examples import Collector
 from ts_ppl.two_stage.first_stage import FirstStage
 from ts_ppl.two_stage.sources import ModelSource, SimulationPlan

@@ -9,6 +9,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from ts_ppl._core.limits import require_positive, require_probability
+
 __all__ = ["Absolute", "Huber", "Quantile", "Squared"]
 
 Loss = Callable[[Mapping[str, Any], Mapping[str, Any]], Any]
@@ -40,8 +42,7 @@ class Quantile(Separable):
     level: float
 
     def __post_init__(self) -> None:
-        if not 0 < self.level < 1:
-            raise ValueError(f"A quantile level must lie strictly between 0 and 1, not {self.level!r}.")
+        require_probability("A quantile level", self.level)
 
     def of_error(self, error: Any) -> Any:
         return abs(error) + (1 - 2 * self.level) * error
@@ -61,8 +62,7 @@ class Huber(Separable):
     threshold: float = 1.0
 
     def __post_init__(self) -> None:
-        if not self.threshold > 0:
-            raise ValueError(f"The Huber threshold must be positive, not {self.threshold!r}.")
+        require_positive("The Huber threshold", self.threshold)
 
     def of_error(self, error: Any) -> Any:
         inner = error.clip(-self.threshold, self.threshold)

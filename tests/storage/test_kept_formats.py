@@ -16,8 +16,8 @@ from write_format import FORMATS, stored_fields
 import ts_ppl as ts
 from ts_ppl.losses import Separable
 from ts_ppl.regressors.base import Step
-from ts_ppl.regressors.external import Fitted
-from ts_ppl.regressors.feature_maps import Custom, FeatureMap
+from ts_ppl.regressors.external import ExternalStep
+from ts_ppl.regressors.feature_maps import FeatureFunction, FeatureMap
 from ts_ppl.summaries.base import Part, TableSummary
 from ts_ppl.summaries.function import FunctionPart
 from ts_ppl.summaries.score import ScorePart
@@ -98,7 +98,7 @@ def test_every_class_that_an_estimator_can_hold_is_registered():
         and issubclass(kind, Part | Step | TableSummary | FeatureMap | Separable)
         and not inspect.isabstract(kind)
     }
-    hold_code = {Custom, Fitted, FunctionPart, ScorePart}
+    hold_code = {FeatureFunction, ExternalStep, FunctionPart, ScorePart}
     assert held - REGISTRY.tags.keys() == hold_code, f"Give each new class a tag in CLASSES. {NEW_FORMAT}"
 
 

@@ -19,7 +19,9 @@ from ts_ppl._core.errors import FitError
 from ts_ppl._core.progress import progress
 
 Weights = list[Any]  # one matrix per layer; its last row is the bias
-Objective = Callable[..., Any]  # (weights, *arrays) -> scalar; hashable, so that compiled code is reused
+Arrays = Sequence[Any]  # with a row for each example
+# Equal objectives share compiled code, so one holds a user's function only as a ``Traced``.
+Objective = Callable[[Weights, Arrays], Any]
 _ROUND, _CHECK_EVERY = 25, 4
 _MOMENTUM, _MEMORY, _CLIP = 0.9, 0.99, 2.0
 
@@ -54,7 +56,7 @@ class Schedule:
     patience: int = 4  # checks, 100 steps apart, that may show overfitting before training stops
 
 
-class _State(NamedTuple):
+class _SoapState(NamedTuple):
     weights: Weights
     momentum: Weights
     variance: Weights
@@ -64,14 +66,13 @@ class _State(NamedTuple):
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _run(
-    objective: Objective, state: _State, bases: Any, arrays: Any, rows: Any, rates: Any, decay: Any
-) -> Any:
-    def step(state: _State, current: Any) -> tuple[_State, Any]:
-        batch, rate = current
-        value, gradients = jax.value_and_grad(objective)(
-            state.weights, *(a if batch is None else a[batch] for a in arrays)
-        )
+def _run(objective: Objective, state: _SoapState, bases: Any, arrays: Arrays, steps: Any) -> Any:
+    """A round of ``steps``, which are each one's rows, learning rate and weight decay."""
+
+    def step(state: _SoapState, current: Any) -> tuple[_SoapState, Any]:
+        rows, rate, decay = current
+        batch = arrays if rows is None else [array[rows] for array in arrays]
+        value, gradients = jax.value_and_grad(objective)(state.weights, batch)
         shrink = jnp.maximum(jnp.sqrt(sum(jnp.square(g).sum() for g in gradients)) / _CLIP, 1)
         count, layers = state.steps + 1, []
         for gradient, (u, v), weights, momentum, variance, left, right in zip(
@@ -80,25 +81,22 @@ def _run(
             gradient = gradient / shrink
             momentum = _MOMENTUM * momentum + (1 - _MOMENTUM) * gradient
             variance = _MEMORY * variance + (1 - _MEMORY) * jnp.square(u.T @ gradient @ v)
-            move = (
-                (u.T @ momentum @ v)
-                / (1 - _MOMENTUM**count)
-                / (jnp.sqrt(variance / (1 - _MEMORY**count)) + 1e-8)
-            )
+            spread = jnp.sqrt(variance / (1 - _MEMORY**count)) + 1e-8
+            move = (u.T @ momentum @ v) / (1 - _MOMENTUM**count) / spread
             weights = weights - rate * (u @ move @ v.T + decay * weights)
             left, right = _MEMORY * left + gradient @ gradient.T, _MEMORY * right + gradient.T @ gradient
             layers.append((weights, momentum, variance, left, right))
-        return _State._make([*map(list, zip(*layers, strict=True)), count]), value
+        return _SoapState._make([*map(list, zip(*layers, strict=True)), count]), value
 
-    return jax.lax.scan(step, state, (rows, rates))
+    return jax.lax.scan(step, state, steps)
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _evaluate(objective: Objective, weights: Weights, arrays: Any) -> Any:
-    return objective(weights, *arrays)
+def _evaluate(objective: Objective, weights: Weights, arrays: Arrays) -> Any:
+    return objective(weights, arrays)
 
 
-def _rebased(state: _State, bases: list[Any]) -> tuple[_State, list[Any]]:
+def _rebased(state: _SoapState, bases: list[Any]) -> tuple[_SoapState, list[Any]]:
     """Fresh eigenvectors, with Adam's variances carried over to them."""
     fresh = [
         tuple(np.linalg.eigh(np.asarray(g))[1] for g in pair)
@@ -126,30 +124,29 @@ def _batches(rng: np.random.Generator, count: int, size: int | None) -> Iterator
 def descend(
     objective: Objective,
     weights: Weights,
-    training: Sequence[np.ndarray],
-    held_out: Sequence[np.ndarray],
+    data: tuple[Arrays, Arrays],
     schedule: Schedule,
     rng: np.random.Generator,
 ) -> Weights:
-    """The weights of least held-out objective along a run of gradient descent on the training arrays."""
+    """The weights of least held-out objective along a descent. ``data`` is for training, then held out."""
     rounds = -(-schedule.steps // _ROUND)
     steps = np.arange(rounds * _ROUND)
-    rates = np.minimum((steps + 1) / min(50, schedule.steps / 4), 1) * np.clip(
-        (1 - steps / schedule.steps) / 0.8, 0, 1
-    )
+    warm_up = np.minimum((steps + 1) / min(50, schedule.steps / 4), 1)
+    rates = warm_up * np.clip((1 - steps / schedule.steps) / 0.8, 0, 1)
     rates = (schedule.learning_rate * rates).astype(np.float32).reshape(rounds, _ROUND)
+    decays = np.full(_ROUND, schedule.weight_decay, np.float32)
     bases = [tuple(np.eye(size, dtype=np.float32) for size in matrix.shape) for matrix in weights]
     zeros = [np.zeros_like(matrix) for matrix in weights]
-    state = _State(weights, zeros, zeros, [0 * u for u, _ in bases], [0 * v for _, v in bases], np.float32(0))
-    batches = _batches(rng, len(training[0]), schedule.batch_size)
+    state = _SoapState(
+        weights, zeros, zeros, [0 * u for u, _ in bases], [0 * v for _, v in bases], np.float32(0)
+    )
+    batches = _batches(rng, len(data[0][0]), schedule.batch_size)
     with jax.enable_x64(True), progress("Training the network", schedule.steps, "steps") as bar:
-        training, held_out = jax.device_put((list(training), list(held_out)))
+        training, held_out = jax.device_put(data)
         start = best = float(_evaluate(objective, weights, held_out))
         best_fit, recent, worse = np.inf, [], 0
         for i in range(rounds):
-            state, values = _run(
-                objective, state, bases, training, next(batches), rates[i], np.float32(schedule.weight_decay)
-            )
+            state, values = _run(objective, state, bases, training, (next(batches), rates[i], decays))
             recent.append(float(np.median(values)))
             if not (np.isfinite(state.right[0]).all() and recent[-1] < start + 10):
                 raise FitError(

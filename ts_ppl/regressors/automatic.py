@@ -31,8 +31,8 @@ def _is_clearly_better(rule: Rule, other: Rule, task: Task) -> bool:
     held = task.held_out
     guesses = rule.predict(held.inputs), other.predict(held.inputs)
     unit = np.minimum(guesses[0].scale, guesses[1].scale)
-    own, others = (np.log(np.hypot(unit, held.targets - g.centre.clip(task.low, task.high))) for g in guesses)
-    gains = (others - own).mean(1)
+    sizes = [np.log(np.hypot(unit, held.targets - g.centre.clip(task.low, task.high))) for g in guesses]
+    gains = (sizes[1] - sizes[0]).mean(1)
     return bool(held.mean(gains) > 2 * gains.std() / len(held) ** 0.5)
 
 
@@ -46,7 +46,7 @@ def _is_precise(rule: Rule, task: Task) -> bool:
 
 
 def fit_automatically(task: Task, larger: Callable[[], Task], local: bool = False) -> Rule:
-    """Climb only while held-out risk still falls. ``larger`` gives the task with more simulations.
+    """Go on to richer rules while held-out risk falls. ``larger`` gives the task with more simulations.
 
     ``local`` says that the draws cover only a small region, where a linear rule is likely to do.
     """

@@ -61,10 +61,8 @@ class Guess(NamedTuple):
         posterior mean does. So the centre comes no closer than a quarter of the scale, or than it was.
         """
         scale = self.scale * stretch
-        least, most = (
-            np.minimum(self.centre, link.low + scale / 4),
-            np.maximum(self.centre, link.high - scale / 4),
-        )
+        least = np.minimum(self.centre, link.low + scale / 4)
+        most = np.maximum(self.centre, link.high - scale / 4)
         centre = np.clip(self.centre + self.scale * shift, least, most)
         return Guess(centre, scale, centre, self.known)
 

@@ -10,12 +10,14 @@ from typing import NamedTuple
 import numpy as np
 
 from ts_ppl._core.arrays import squash
-from ts_ppl.regressors.algebra import LeastSquares, Scaler, fit_log_scale, highest_degree, polynomials
+from ts_ppl._core.least_squares import WeightedRidge
 from ts_ppl.regressors.base import Guess
+from ts_ppl.regressors.columns import Scaler, highest_degree, polynomials
+from ts_ppl.regressors.error_scale import fit_log_scale
 from ts_ppl.regressors.links import Link
 
 
-class Local(NamedTuple):
+class LocalCoordinates(NamedTuple):
     """Single-precision arrays ``(data sets, k)``."""
 
     position: np.ndarray  # the estimate, scaled
@@ -25,7 +27,7 @@ class Local(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Chart:
+class PositionBasis:
     """The position of a guess, and a polynomial basis over it."""
 
     link: Link
@@ -33,7 +35,7 @@ class Chart:
     degree: int
 
     @classmethod
-    def fit(cls, guess: Guess, link: Link, terms: int) -> "Chart":
+    def fit(cls, guess: Guess, link: Link, terms: int) -> "PositionBasis":
         scaler = Scaler.fit(cls._real(guess, link))
         return cls(link, scaler, highest_degree(len(scaler.columns), terms))
 
@@ -53,8 +55,10 @@ class Chart:
 
 
 @dataclass(frozen=True, eq=False)
-class Frame:
-    chart: Chart
+class Detrender:
+    """The smooth trend and spread of the core summaries over the position, and a whitening of the rest."""
+
+    positions: PositionBasis
     scaler: Scaler
     trend: np.ndarray
     log_spread: np.ndarray
@@ -62,28 +66,30 @@ class Frame:
     rotation: np.ndarray
 
     @classmethod
-    def fit(cls, core: np.ndarray, guess: Guess, link: Link) -> "Frame":
+    def fit(cls, core: np.ndarray, guess: Guess, link: Link) -> "Detrender":
         rows = slice(None, None, -(-len(core) // 16_000))
         core, guess = core[rows], guess.take(rows)
-        chart, scaler = Chart.fit(guess, link, min(60, len(core) // 40)), Scaler.fit(core)
-        basis, values = chart(guess)[1], scaler.squashed(core)
-        solver = LeastSquares(basis.astype(float), np.ones(len(core)), 1e-9)
+        positions, scaler = PositionBasis.fit(guess, link, min(60, len(core) // 40)), Scaler.fit(core)
+        basis, values = positions(guess)[1], scaler.squashed(core)
+        solver = WeightedRidge(basis.astype(float), np.ones(len(core)), 1e-9)
         trend = solver.solve(values)
         residuals = values - basis @ trend
-        stiff = LeastSquares(basis, np.ones(len(core)), 1e-3)
+        stiff = WeightedRidge(basis, np.ones(len(core)), 1e-3)
         log_spread = fit_log_scale(basis, stiff, residuals.astype(np.float32), steps=1).astype(np.float32)
         # The floor keeps a summary that is tied or exactly predictable from having huge departures.
         least = np.maximum(0.1 * np.sqrt(np.square(residuals).mean(0)), 1e-5).astype(np.float32)
-        frame = cls(chart, scaler, trend, log_spread, least, np.eye(values.shape[1], dtype=np.float32))
-        departures = frame(core, guess).departures
+        detrender = cls(
+            positions, scaler, trend, log_spread, least, np.eye(values.shape[1], dtype=np.float32)
+        )
+        departures = detrender(core, guess).departures
         variances, vectors = np.linalg.eigh((departures.T @ departures).astype(float) / len(core))
         kept = np.flatnonzero(variances > 1e-4)[::-1]
         rotation = (vectors[:, kept] / np.sqrt(variances[kept])).astype(np.float32)
-        return cls(chart, scaler, trend, log_spread, least, rotation)
+        return cls(positions, scaler, trend, log_spread, least, rotation)
 
-    def __call__(self, core: np.ndarray, guess: Guess) -> Local:
-        position, basis = self.chart(guess)
+    def __call__(self, core: np.ndarray, guess: Guess) -> LocalCoordinates:
+        position, basis = self.positions(guess)
         residuals = (self.scaler.squashed(core) - basis @ self.trend).astype(np.float32)
         spread = np.maximum(np.exp(np.minimum(basis @ self.log_spread, 3)), self.least_spread)
         departures = squash(residuals / spread, 4.0)
-        return Local(position, basis, departures, squash(departures @ self.rotation, 4.0))
+        return LocalCoordinates(position, basis, departures, squash(departures @ self.rotation, 4.0))

@@ -6,15 +6,17 @@ from typing import Any
 
 import numpy as np
 
+from ts_ppl._core.least_squares import WeightedRidge
 from ts_ppl.losses import Squared
-from ts_ppl.regressors.algebra import LeastSquares, fit_log_scale, with_intercept
 from ts_ppl.regressors.base import Guess, Inputs, Regressor, Rule, Step, Task
+from ts_ppl.regressors.columns import with_intercept
+from ts_ppl.regressors.error_scale import fit_log_scale
 from ts_ppl.regressors.network.steps import Encoder
 from ts_ppl.regressors.pilot import fit_pilot
 
 
 @dataclass(frozen=True, eq=False)
-class Fitted(Step):
+class ExternalStep(Step):
     encoder: Encoder
     models: tuple[Any, ...]
     log_scale: np.ndarray
@@ -27,7 +29,7 @@ class Fitted(Step):
         features = self.encoder(inputs, guess).astype(float)
         shift = np.column_stack([model.predict(features) for model in self.models])
         stretch = np.exp(np.clip(with_intercept(features) @ self.log_scale, -5, 3))
-        return guess.moved(shift, stretch, self.encoder.chart.link)
+        return guess.moved(shift, stretch, self.encoder.positions.link)
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,8 +57,8 @@ class External(Regressor):
         features = encoder(held.inputs, held_guess).astype(float)
         left = held.errors(held_guess) - np.column_stack([model.predict(features) for model in models])
         design = with_intercept(features)
-        solver = LeastSquares(design, held.weights, 0.01 + 100 / len(held))
-        return rule.then(Fitted(encoder, tuple(models), fit_log_scale(design, solver, left)))
+        solver = WeightedRidge(design, held.weights, 0.01 + 100 / len(held))
+        return rule.then(ExternalStep(encoder, tuple(models), fit_log_scale(design, solver, left)))
 
 
 def as_regressor(regressor: Any) -> Regressor | None:

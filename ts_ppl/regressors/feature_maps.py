@@ -9,12 +9,14 @@ from typing import Self
 import numpy as np
 import scipy  # which loads its subpackages on first use
 
+from ts_ppl._core.arrays import squash
 from ts_ppl._core.errors import ModelError
-from ts_ppl._core.limits import require_count, require_memory
-from ts_ppl.regressors.algebra import Scaler, polynomials
+from ts_ppl._core.limits import require_count, require_memory, require_positive
+from ts_ppl._jax.frozen import FrozenFunction
 from ts_ppl.regressors.base import Inputs
+from ts_ppl.regressors.columns import Scaler, polynomials
 
-_MOST_TERMS = 500
+_MOST_TERMS, _PROBE_ROWS = 500, 8
 
 
 class FeatureMap(ABC):
@@ -37,11 +39,36 @@ class Encoded(FeatureMap):
 
 
 @dataclass(frozen=True, eq=False)
-class Custom(FeatureMap):
-    function: Callable[[np.ndarray], np.ndarray]
+class Squashed(FeatureMap):
+    """The default features, with the heavy-tailed ones squashed so that they extrapolate gently."""
+
+    scaler: Scaler
+    heavy: np.ndarray
+
+    @classmethod
+    def fit(cls, inputs: Inputs) -> "Squashed":
+        scaler = Scaler.fit(matrix := Encoded()(inputs))
+        return cls(scaler, np.abs(scaler(matrix)).max(0) > 8)
 
     def __call__(self, inputs: Inputs) -> np.ndarray:
-        matrix = np.asarray(self.function(inputs.raw), float)
+        scaled = self.scaler(Encoded()(inputs))
+        scaled[:, self.heavy] = squash(scaled[:, self.heavy])
+        return scaled
+
+
+@dataclass(frozen=True, eq=False)
+class FeatureFunction(FeatureMap):
+    """The user's function of the summary matrix. It is never traced, since the number of rows varies."""
+
+    frozen: FrozenFunction
+
+    @classmethod
+    def of(cls, function: Callable[[np.ndarray], np.ndarray], inputs: Inputs) -> Self:
+        probe = inputs.raw[None, :_PROBE_ROWS].copy()
+        return cls(FrozenFunction(function, "feature function", (probe,), traceable=False))
+
+    def __call__(self, inputs: Inputs) -> np.ndarray:
+        matrix = np.asarray(self.frozen.function(inputs.raw), float)
         if matrix.ndim != 2 or len(matrix) != len(inputs.raw):
             raise ModelError(
                 f"A feature function must map summaries of shape {inputs.raw.shape} to a matrix with "
@@ -88,9 +115,8 @@ class Polynomial(FeatureMap):
     def __call__(self, inputs: Inputs) -> np.ndarray:
         assert self.components is not None
         points = self.components(inputs.core)
-        return np.concatenate(
-            [Encoded()(inputs), polynomials(points, self.degree)[:, 1 + points.shape[1] :]], axis=1
-        )
+        products = polynomials(points, self.degree)[:, 1 + points.shape[1] :]
+        return np.concatenate([Encoded()(inputs), products], axis=1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,31 +133,22 @@ class Radial(FeatureMap):
 
     def __post_init__(self) -> None:
         require_count("count", self.count, 2)
-        if not self.width > 0:
-            raise ValueError(f"width must be positive, not {self.width!r}.")
+        require_positive("width", self.width)
 
     def fitted(self, inputs: Inputs, rng: np.random.Generator) -> Self:
         scaler = Scaler.fit(inputs.core)
         points = np.unique(scaler.squashed(inputs.core[:5000]).astype(float), axis=0)
-        centres = scipy.cluster.vq.kmeans2(
-            points, min(self.count, len(points)), iter=3, minit="points", rng=rng
-        )[0]
+        count = min(self.count, len(points))
+        centres, _ = scipy.cluster.vq.kmeans2(points, count, iter=3, minit="points", rng=rng)
         return replace(self, scaler=scaler, centres=centres)
 
     def __call__(self, inputs: Inputs) -> np.ndarray:
         assert self.scaler is not None
         assert self.centres is not None
-        radius = (
-            np.sort(scipy.spatial.distance.cdist(self.centres, self.centres), axis=1)[
-                :, min(6, len(self.centres) - 1)
-            ]
-            * self.width
-        )
-        bumps = np.exp(
-            -0.5
-            * scipy.spatial.distance.cdist(self.scaler.squashed(inputs.core), self.centres, "sqeuclidean")
-            / radius**2
-        )
+        spacing = np.sort(scipy.spatial.distance.cdist(self.centres, self.centres), axis=1)
+        radius = spacing[:, min(6, len(self.centres) - 1)] * self.width
+        points = self.scaler.squashed(inputs.core)
+        bumps = np.exp(-0.5 * scipy.spatial.distance.cdist(points, self.centres, "sqeuclidean") / radius**2)
         return np.concatenate([Encoded()(inputs), bumps], axis=1)
 
 
@@ -146,7 +163,7 @@ class QuantileRatios(FeatureMap):
         return np.concatenate([inputs.raw, inputs.raw[:, 1:] / inputs.raw[:, :1]], axis=1)
 
     def fitted(self, inputs: Inputs, rng: np.random.Generator) -> Self:
-        _require_positive(self, inputs.raw[:, 0], "first")
+        _require_positive_divisors(self, inputs.raw[:, 0], "first")
         return self
 
 
@@ -162,14 +179,14 @@ class QuantileMonomials(FeatureMap):
         return polynomials(np.concatenate([inputs.raw, ratios], axis=1), 2)
 
     def fitted(self, inputs: Inputs, rng: np.random.Generator) -> Self:
-        _require_positive(self, inputs.raw[:, -1], "last")
+        _require_positive_divisors(self, inputs.raw[:, -1], "last")
         count = inputs.raw.shape[1]
         size = 8 * len(inputs.raw) * count * (2 * count + 1)
         require_memory(5 * size, f"The monomials of {count} quantiles", "Take fewer, as with Quantiles(10).")
         return self
 
 
-def _require_positive(features: FeatureMap, divisors: np.ndarray, which: str) -> None:
+def _require_positive_divisors(features: FeatureMap, divisors: np.ndarray, which: str) -> None:
     if count := (divisors <= 0).sum():
         raise ModelError(
             f"{type(features).__name__} divides by the {which} quantile, which is zero or negative in "

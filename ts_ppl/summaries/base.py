@@ -146,18 +146,18 @@ class Applied(Part):
         return self.summary.reduce(table, self.block)
 
     def summarise(self, data: Data) -> np.ndarray:
-        own = {site: data[site] for site in self.block.sites}
-        if self.summary.runs_on_jax and any(isinstance(values, jax.Array) for values in own.values()):
+        needed = {site: data[site] for site in self.block.sites}
+        if self.summary.runs_on_jax and any(isinstance(values, jax.Array) for values in needed.values()):
             with jax.enable_x64(True):
-                return np.asarray(_reduce_compiled(self, own))
-        return self._reduce({site: np.asarray(values) for site, values in own.items()})
+                return np.asarray(_reduce_compiled(self, needed))
+        return self._reduce({site: np.asarray(values) for site, values in needed.items()})
 
     def encode(self, summary: np.ndarray) -> Encoding:
         return self.summary.encode(summary, self.block)
 
     def names(self, count: int) -> list[str]:
-        own = self.summary.names(self.block)
-        return own + super().names(count)[len(own) :]
+        named = self.summary.names(self.block)
+        return named + super().names(count)[len(named) :]
 
 
 _reduce_compiled = jax.jit(Applied._reduce, static_argnums=0)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import jax
@@ -10,70 +9,58 @@ import numpy as np
 
 from ts_ppl._core.arrays import as_numbers
 from ts_ppl._core.errors import ModelError
+from ts_ppl._jax.frozen import FrozenFunction
 from ts_ppl.summaries.base import Context, Part, Summary
-from ts_ppl.summaries.block import SIZE, Data
+from ts_ppl.summaries.block import Data
 
 
 @dataclass(frozen=True, eq=False)
-class Function(Summary):
+class FunctionSummary(Summary):
     """``function`` takes one data set, as an array or, with several sites, a dict, and gives some numbers."""
 
     function: Callable[[Any], Any]
 
     def attach(self, context: Context) -> list[Part]:
-        return [FunctionPart(self.function, tuple(context.sites), dict(context.masks))]
+        sites, masks = tuple(context.sites), dict(context.masks)
+        probes = _argument(context.probes(), sites, masks)
+        # Where sizes vary, compiling for each would cost more than it saves, unless JAX has to anyway.
+        plain = FrozenFunction(self.function, "summary", traceable=False)
+        traceable = context.sizes is None or isinstance(plain.map(probes)[0], jax.Array)
+        frozen = FrozenFunction(self.function, "summary", (probes,), traceable=traceable)
+        return [FunctionPart(frozen, sites, masks)]
 
 
 @dataclass(frozen=True, eq=False)
 class FunctionPart(Part):
-    function: Callable[[Any], Any]
+    frozen: FrozenFunction
     sites: tuple[str, ...]
     masks: dict[str, np.ndarray]
 
     @property
+    def function(self) -> Callable[[Any], Any]:
+        return self.frozen.function
+
+    @property
     def description(self) -> str:
-        return getattr(self.function, "__name__", type(self.function).__name__)
-
-    def _visible(self, site: str, values: Any) -> np.ndarray:
-        """The values in double precision, without the rows or entries that a mask hides."""
-        values = as_numbers(values)
-        if site not in self.masks:
-            return values
-        by_row = self.masks[site].reshape(len(self.masks[site]), -1)
-        return values[:, by_row[:, 0] if (by_row == by_row[:, :1]).all() else self.masks[site]]
-
-    def _one(self, data: Data) -> Any:
-        return self.function(data[self.sites[0]] if len(self.sites) == 1 else dict(data))
-
-    @cached_property
-    def _compiled(self) -> Callable[[Data], Any]:
-        return jax.jit(jax.vmap(lambda data: jax.numpy.asarray(self._one(data))))
-
-    def _results(self, data: Data, any_size: bool) -> Any:
-        count = len(data[self.sites[0]])
-        each = (self._one({site: values[i].copy() for site, values in data.items()}) for i in range(count))
-        # Where sizes vary, compiling for each would cost more than it saves, unless JAX has to anyway.
-        if any_size and not isinstance(first := next(each), jax.Array):
-            return [first, *each]
-        try:
-            # Padding to a power of two keeps the number of compilations small.
-            rows = np.minimum(np.arange(2 ** int(np.ceil(np.log2(count)))), count - 1)
-            return np.asarray(self._compiled({site: values[rows] for site, values in data.items()}))[:count]
-        except Exception:  # it is written in plain NumPy; a real fault is raised again here
-            return [first, *each] if any_size else list(each)
+        return self.frozen.__name__
 
     def summarise(self, data: Data) -> np.ndarray:
-        count = len(data[self.sites[0]])
-        with jax.enable_x64(True):
-            results = self._results({s: self._visible(s, data[s]) for s in self.sites}, SIZE in data)
+        results = self.frozen.map(_argument(data, self.sites, self.masks))
         summary = as_numbers(results)
         if summary is None or summary.ndim > 2 or not summary.size:
-            shapes = sorted(
-                {getattr(as_numbers(result), "shape", ("not numbers",)) for result in results}, key=str
-            )
+            shapes = {str(getattr(as_numbers(result), "shape", ("not numbers",))) for result in results}
             raise ModelError(
                 f"The summary {self.description} must return a number or a vector of one fixed length for "
-                f"each data set, but its results have shape {', '.join(map(str, shapes[:3]))}. "
+                f"each data set, but its results have shape {', '.join(sorted(shapes)[:3])}. "
                 "Flatten or pad them."
             )
-        return summary.reshape(count, -1).astype(float)
+        return summary.reshape(len(results), -1).astype(float)
+
+
+def _argument(data: Data, sites: tuple[str, ...], masks: dict[str, np.ndarray]) -> Any:
+    """Data sets as the function takes them: in double precision, and without what a mask hides."""
+    visible: dict[str, Any] = {site: as_numbers(data[site]) for site in sites}
+    for site in visible.keys() & masks.keys():
+        by_row = masks[site].reshape(len(masks[site]), -1)
+        visible[site] = visible[site][:, by_row[:, 0] if (by_row == by_row[:, :1]).all() else masks[site]]
+    return visible[sites[0]] if len(sites) == 1 else visible

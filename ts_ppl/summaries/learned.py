@@ -11,7 +11,7 @@ from ts_ppl._core.arrays import namespace, squash
 from ts_ppl._core.errors import ModelError
 from ts_ppl._core.limits import require_count
 from ts_ppl._core.seeds import generator
-from ts_ppl._jax.descent import Schedule, Weights, dense, descend, initial_weights, perceptron
+from ts_ppl._jax.descent import Arrays, Schedule, Weights, dense, descend, initial_weights, perceptron
 from ts_ppl.summaries.base import Context, Encoding, TableSummary, log_spread, side_by_side
 from ts_ppl.summaries.block import Block
 
@@ -44,10 +44,11 @@ def _pooled(weights: Weights, rows: Any, window: int, xp: Any) -> Any:
 
 
 @dataclass(frozen=True)
-class _Objective:
+class _PredictionRisk:
     window: int
 
-    def __call__(self, weights: Weights, rows: Any, overall: Any, targets: Any) -> Any:
+    def __call__(self, weights: Weights, batch: Arrays) -> Any:
+        rows, overall, targets = batch
         features = jnp.concatenate([_pooled(weights, rows, self.window, jnp), overall], axis=1)
         mean, log_sd = jnp.split(dense(weights[-1], perceptron(weights[3:-1], features, jnp)), 2, axis=1)
         return (log_sd + 0.5 * jnp.square((targets - mean) * jnp.exp(-log_sd))).mean()
@@ -98,12 +99,9 @@ class Learned(TableSummary):
         weights = initial_weights(rng, [rows.shape[-1] * window, _WIDTH, _WIDTH, size], last_is_zero=False)
         weights += initial_weights(rng, [size + overall.shape[1], 64, 64, 2 * targets.shape[1]])
         held = min(len(arrays[0]) // 8, 500)
-        schedule = Schedule(
-            self.steps, batch_size=max(_ROWS_PER_STEP // rows.shape[1], 32), learning_rate=5e-3
-        )
-        weights = descend(
-            _Objective(window), weights, [a[held:] for a in arrays], [a[:held] for a in arrays], schedule, rng
-        )
+        schedule = Schedule(self.steps, max(_ROWS_PER_STEP // rows.shape[1], 32), learning_rate=5e-3)
+        split = [array[held:] for array in arrays], [array[:held] for array in arrays]
+        weights = descend(_PredictionRisk(window), weights, split, schedule, rng)
         return replace(self, weights=tuple(weights[:3]))
 
     def reduce(self, table: np.ndarray, block: Block) -> np.ndarray:

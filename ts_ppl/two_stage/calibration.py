@@ -6,9 +6,10 @@ import numpy as np
 from scipy.special import ndtri
 
 from ts_ppl._core.errors import FitError
-from ts_ppl.regressors.algebra import LeastSquares, fit_log_scale
+from ts_ppl._core.least_squares import WeightedRidge
 from ts_ppl.regressors.base import Examples, Guess, Rule, Task
-from ts_ppl.regressors.coordinates import Chart
+from ts_ppl.regressors.coordinates import PositionBasis
+from ts_ppl.regressors.error_scale import fit_log_scale
 
 _LEVELS = 1001
 
@@ -44,7 +45,7 @@ class Calibration:
         spread: The root mean square of the errors over the guess's scale.
     """
 
-    chart: Chart
+    positions: PositionBasis
     sides: np.ndarray
     levels: np.ndarray
     quantiles: np.ndarray
@@ -54,17 +55,17 @@ class Calibration:
     def fit(cls, predictions: Predictions) -> "Calibration":
         training, held = predictions.task.training, predictions.task.held_out
         guess, held_guess = predictions.training, predictions.held_out
-        chart = Chart.fit(guess, predictions.rule.link, min(21, len(training) // 200))
-        basis, errors = chart(guess)[1], training.errors(guess)
+        positions = PositionBasis.fit(guess, predictions.rule.link, min(21, len(training) // 200))
+        basis, errors = positions(guess)[1], training.errors(guess)
         sides = np.zeros((2, basis.shape[1], errors.shape[1]), np.float32)
         for side, j in np.ndindex(2, errors.shape[1]):
             if (rows := errors[:, j] * (2 * side - 1) > 0).sum() > 100:
-                solver = LeastSquares(basis[rows], training.weights[rows], 1e-3 + 50 / rows.sum())
+                solver = WeightedRidge(basis[rows], training.weights[rows], 1e-3 + 50 / rows.sum())
                 sides[side, :, j] = fit_log_scale(basis[rows], solver, errors[rows, j : j + 1], steps=1)[:, 0]
-        below, above = _side_scales(chart, sides, held_guess)
+        below, above = _side_scales(positions, sides, held_guess)
         residuals = held.targets - held_guess.centre
         levels, quantiles = _distribution(residuals / np.where(residuals < 0, below, above), held)
-        return cls(chart, sides, levels, quantiles, np.sqrt(held.mean(held.errors(held_guess) ** 2)))
+        return cls(positions, sides, levels, quantiles, np.sqrt(held.mean(held.errors(held_guess) ** 2)))
 
     def _quantile(self, level: float) -> np.ndarray:
         inner = float(np.clip(level, self.levels[0], self.levels[-1]))
@@ -73,14 +74,14 @@ class Calibration:
         return values if inner == level else values * (ndtri(level) / ndtri(inner)) ** 2
 
     def limits(self, guess: Guess, prob: float) -> tuple[np.ndarray, np.ndarray]:
-        below, above = _side_scales(self.chart, self.sides, guess)
+        below, above = _side_scales(self.positions, self.sides, guess)
         ends = (self._quantile(level) for level in ((1 - prob) / 2, (1 + prob) / 2))
         low, high = (guess.centre + end * np.where(end < 0, below, above) for end in ends)
         return low, high
 
 
-def _side_scales(chart: Chart, sides: np.ndarray, guess: Guess) -> np.ndarray:
-    return guess.scale * np.exp(np.clip(chart(guess)[1] @ sides, -2, 2))
+def _side_scales(positions: PositionBasis, sides: np.ndarray, guess: Guess) -> np.ndarray:
+    return guess.scale * np.exp(np.clip(positions(guess)[1] @ sides, -2, 2))
 
 
 def _distribution(scores: np.ndarray, held: Examples) -> tuple[np.ndarray, np.ndarray]:

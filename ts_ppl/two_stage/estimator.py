@@ -1,7 +1,7 @@
 """A trained Two-Stage estimator as the user holds it, and ``load``."""
 
 import warnings
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from ts_ppl._core.errors import DataError, ModelError, ReliabilityWarning
 from ts_ppl._core.labels import entry_names
 from ts_ppl._core.seeds import Seed, entropy
 from ts_ppl._core.threads import single_blas
+from ts_ppl._jax.frozen import FrozenFunction
 from ts_ppl.batching.batch import warn_invalid
 from ts_ppl.losses import Loss
 from ts_ppl.model.problem import Problem
@@ -34,7 +35,24 @@ class Estimator(TrainedStages, Printable):
 
     Attributes:
         training: ``simulations`` used, how many were ``dropped`` as not finite, ``seconds`` and ``risk``.
+        frozen_loss: A ``loss`` function as it was at training.
     """
+
+    frozen_loss: FrozenFunction | None = None
+
+    @classmethod
+    def of(cls, stages: TrainedStages) -> "Estimator":
+        if not isinstance(stages.loss, FrozenFunction):
+            return cls(**vars(stages))
+        return cls(**vars(replace(stages, loss=stages.loss.function)), frozen_loss=stages.loss)
+
+    def _stages(self) -> TrainedStages:
+        """The inverse of ``of``, unless one of the user's functions has changed."""
+        self._verify_functions()
+        if self.frozen_loss:
+            self.frozen_loss.verify()
+        values = {field.name: getattr(self, field.name) for field in fields(TrainedStages)}
+        return TrainedStages(**values | {"loss": self.frozen_loss or self.loss})
 
     @property
     def validation(self) -> pd.DataFrame:
@@ -120,13 +138,13 @@ class Estimator(TrainedStages, Printable):
         start = self.quietly(problem)
         plan = SimulationPlan(entropy(seed), sizes=self.reader.sizes, runner=Runner.of(executor, None, None))
         with single_blas():
-            local = refined_stages(self, ModelSource(problem, plan), start, seed, num_simulations)
-        return replace(Estimator(**vars(local)).estimate(problem), method="Refined Two-Stage")
+            local = refined_stages(self._stages(), ModelSource(problem, plan), start, seed, num_simulations)
+        return replace(Estimator.of(local).estimate(problem), method="Refined Two-Stage")
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write the estimator to one file, which ``ts.load`` reads. If that fails, an older file stays."""
         try:
-            FORMAT.save(Path(path), without_code(TrainedStages(**vars(self))))
+            FORMAT.save(Path(path), without_code(self._stages()))
         except UnstorableError as failure:
             raise ModelError(
                 f"The estimator cannot be saved without pickle: it holds {failure}. Keep settings and fitted "
@@ -173,4 +191,4 @@ def load(
     if problem is not None and not isinstance(problem, Problem):
         raise TypeError(f"problem= takes model.bind(...), not {type(problem).__name__}.")
     code = {"summary": summary, "features": features, "problem": problem, "loss": loss}
-    return Estimator(**vars(with_code(FORMAT.load(Path(path)), code)))
+    return Estimator.of(with_code(FORMAT.load(Path(path)), code))

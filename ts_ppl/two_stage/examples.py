@@ -4,19 +4,18 @@ import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import closing, nullcontext
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
-import jax
 import numpy as np
 
 from ts_ppl._core.errors import DataError, ModelError, ReliabilityWarning
 from ts_ppl._core.labels import flatten, unflatten
 from ts_ppl._core.limits import require_memory
 from ts_ppl._core.progress import progress
+from ts_ppl._jax.frozen import FrozenFunction
 from ts_ppl.distributions.code_digest import code_digest
-from ts_ppl.regressors.algebra import Scaler
 from ts_ppl.regressors.base import Examples, Inputs
+from ts_ppl.regressors.columns import Scaler
 from ts_ppl.simulation.boxes import tracing
 from ts_ppl.simulation.cache import Cache, Record
 from ts_ppl.simulation.chunking import Chunk, cut, length, padded, regrouped, spans
@@ -114,6 +113,7 @@ class Collector:
         self._reduction = Reduction(source, first_stage, self.ranks)
         self._widths: set[int] = set()
         self._first_dropped = np.zeros(0)
+        self._frozen_weight = None if weight is None else FrozenFunction(weight, "weight")
         self._weight_unit = 1.0
 
     @property
@@ -207,20 +207,10 @@ class Collector:
         examples = Examples(Inputs(*inputs), targets, weights / self._weight_unit)
         return examples if keep.all() else examples.take(keep)
 
-    @cached_property
-    def _compiled_weight(self) -> Weight:
-        return jax.jit(jax.vmap(self.weight))
-
     def _weights(self, targets: np.ndarray, is_first: bool) -> np.ndarray:
-        assert self.weight is not None
+        assert self._frozen_weight is not None
         params = unflatten(targets, self.source.shapes)
-        with jax.enable_x64(True):
-            try:
-                weights = np.asarray(self._compiled_weight(params), float)
-            except TypeError:  # it is written in plain NumPy
-                weights = np.array(
-                    [self.weight({n: v[i] for n, v in params.items()}) for i in range(len(targets))], float
-                )
+        weights = np.asarray(self._frozen_weight.map(params), float)
         if weights.shape != (len(targets),) or not (
             np.isfinite(weights).all() and weights.min() >= 0 and (weights.any() or not is_first)
         ):

@@ -14,7 +14,7 @@ from ts_ppl.summaries import Identity, LeastSquares
 from ts_ppl.summaries.base import Applied, Context, Part, Summary, side_by_side
 from ts_ppl.summaries.block import SIZE, Data, Ranks, Sizes, nominal_size
 from ts_ppl.summaries.defaults import default_parts
-from ts_ppl.summaries.function import Function
+from ts_ppl.summaries.function import FunctionSummary
 from ts_ppl.summaries.iid.quantiles import Quantiles
 from ts_ppl.summaries.score import ScorePart
 
@@ -30,7 +30,7 @@ def attach(summary: Any, context: Context) -> list[Part]:
             f"summary= takes an object such as ts.summaries.Quantiles(), a function of one data set, or a "
             f"list of these, not {summary!r}."
         )
-    return (summary if isinstance(summary, Summary) else Function(summary)).attach(context)
+    return (summary if isinstance(summary, Summary) else FunctionSummary(summary)).attach(context)
 
 
 def _sample_quantiles(part: Part) -> tuple[str, int, Quantiles] | None:

@@ -8,7 +8,7 @@ from ts_ppl._core.errors import DataError
 from ts_ppl._core.labels import flatten
 from ts_ppl._core.seeds import entropy
 from ts_ppl.regressors.base import Examples, Regressor, Rule, Task
-from ts_ppl.regressors.minimax.search import Minimax, MinimaxSearch, Outcome, draw_numbers
+from ts_ppl.regressors.minimax.search import Minimax, MinimaxSearch, ParameterSolution, draw_numbers
 from ts_ppl.regressors.minimax.steps import ranks
 from ts_ppl.simulation.chunking import joined
 from ts_ppl.two_stage.examples import Collector
@@ -101,15 +101,15 @@ class _ConstraintSource(ModelSource):
         self._sampler = replace(self._sampler, given=given)
         return len(self._draws)
 
-    def contenders(self, outcomes: list[Outcome]) -> np.ndarray:
+    def contenders(self, solutions: list[ParameterSolution]) -> np.ndarray:
         """Each draw's share of the next simulations: most for those that are the worst for some parameter,
         and some for those that within noise may be."""
         shares = np.zeros(len(self.targets))
-        for outcome in outcomes:
-            score = outcome.risks * (1 + outcome.noise) / (outcome.risks.max() + 1e-300)
-            for i in np.argsort(-score - 3 * outcome.probabilities)[:_CONTENDERS]:
-                draw = np.nanargmin(np.abs(self.targets - outcome.draws[i]).sum(1))
-                shares[draw] += outcome.probabilities[i] + 0.5 / _CONTENDERS
+        for solution in solutions:
+            score = solution.risks * (1 + solution.noise) / (solution.risks.max() + 1e-300)
+            for i in np.argsort(-score - 3 * solution.probabilities)[:_CONTENDERS]:
+                draw = np.nanargmin(np.abs(self.targets - solution.draws[i]).sum(1))
+                shares[draw] += solution.probabilities[i] + 0.5 / _CONTENDERS
         return shares / shares.sum()
 
 
@@ -142,8 +142,8 @@ def fit_minimax(
         groups = _recorded_groups(examples, repeats)
         gap = 0.0 if groups is None else (groups.max() + 1) ** (-1 / len(task.low))
         search = MinimaxSearch(options, rule, task, regressor, gap)
-        outcomes = search.outcomes(examples, groups)
-        return search.finished(outcomes, examples.targets), []
+        solutions = search.solutions(examples, groups)
+        return search.finished(solutions, examples.targets), []
     budget = min(collector.affordable if draws is None else draws * _DEFAULT_REPEATS, _MOST_SETS)
     if repeats is None:
         draws = int(np.clip(budget**0.5 * 0.7, 16, min(48 * len(task.low) ** 2, _MOST_DRAWS)))
@@ -157,7 +157,7 @@ def fit_minimax(
     for left in range(rounds, -1, -1):
         examples = further.examples(count)
         constraints.note(further.targets)
-        outcomes = search.outcomes(examples, draw_numbers(examples.targets), final=not left)
+        solutions = search.solutions(examples, draw_numbers(examples.targets), final=not left)
         if left:
-            count = constraints.add(constraints.contenders(outcomes) * max(budget - count, 0) / left)
-    return search.finished(outcomes, examples.targets), [further]
+            count = constraints.add(constraints.contenders(solutions) * max(budget - count, 0) / left)
+    return search.finished(solutions, examples.targets), [further]

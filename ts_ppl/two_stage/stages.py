@@ -13,9 +13,12 @@ from ts_ppl._core.progress import progress
 from ts_ppl._core.threads import in_threads, single_blas
 from ts_ppl.losses import Loss
 from ts_ppl.regressors.base import Guess, Inputs, Rule, Task, pieces
+from ts_ppl.regressors.feature_maps import FeatureFunction
+from ts_ppl.regressors.pilot import Pilot
 from ts_ppl.results.estimate import Estimate, Intervals
 from ts_ppl.summaries.base import NUM_PROBES, Applied, Context
 from ts_ppl.summaries.block import SIZE, Block, Data
+from ts_ppl.summaries.function import FunctionPart
 from ts_ppl.two_stage.calibration import Calibration, Predictions
 from ts_ppl.two_stage.data_sets import DataSets
 from ts_ppl.two_stage.examples import Collector
@@ -87,8 +90,16 @@ class TrainedStages:
     training: dict[str, Any] = field(default_factory=dict)
     probes: Probes | None = None
 
+    def _verify_functions(self) -> None:
+        """Raise ``ModelError`` if estimating would run a function of the user's that has since changed."""
+        features = [maps for step in self.rule.steps if isinstance(step, Pilot) for maps in step.features]
+        for holder in (*self.first_stage.parts, *features):
+            if isinstance(holder, FunctionPart | FeatureFunction):
+                holder.frozen.verify()
+
     def _apply(self, sets: DataSets, single: bool) -> tuple[Estimate, np.ndarray]:
         """The estimates, and for each data set a number that is above 1 if it is atypical."""
+        self._verify_functions()
         count, width = len(sets.labels), len(self.support.low)
         if count > 1:
             require_memory(count * (48 * width + 50), f"{count:,} estimates", "Pass the data sets in parts.")

@@ -19,7 +19,7 @@ from ts_ppl.regressors.base import Examples, Regressor, Task
 from ts_ppl.regressors.external import as_regressor
 from ts_ppl.regressors.linear.regressor import ALL_ROWS, Linear
 from ts_ppl.regressors.minimax.search import Minimax
-from ts_ppl.regressors.network.steps import check_loss
+from ts_ppl.regressors.network.steps import check_loss, freeze_loss
 from ts_ppl.simulation import Simulations
 from ts_ppl.simulation.runner import Runner
 from ts_ppl.two_stage.estimator import Estimator
@@ -149,7 +149,7 @@ def train(
         "seconds": time.perf_counter() - started,
     }
     probes = Probes.keep(context, first_stage, fit.task)
-    return Estimator(**vars(replace(stages, rule=final_rule, training=record, probes=probes)))
+    return Estimator.of(replace(stages, rule=final_rule, training=record, probes=probes))
 
 
 def _pairs(source: Any, simulations: Simulations | None, plan: SimulationPlan) -> Source:
@@ -197,6 +197,7 @@ def _regress(collector: Collector, regressor: Regressor | None, loss: Loss, stre
     most_held = max(_HELD // repeats, _HELD_DRAWS) * repeats if stream else count
     examples = collector.examples(min(count, most_held))
     support = Support.fit(source.shapes, *source.supports(), examples.targets)
+    loss = freeze_loss(loss, examples.targets, source.shapes)
     tasks: list[Task] = []
 
     def task_for(examples: Examples) -> Task:

@@ -6,7 +6,7 @@ import numpy as np
 
 from ts_ppl._core.labels import entry_names
 from ts_ppl.regressors.base import Guess, Inputs
-from ts_ppl.regressors.coordinates import Frame
+from ts_ppl.regressors.coordinates import Detrender
 from ts_ppl.two_stage.calibration import Predictions
 
 
@@ -21,7 +21,7 @@ class Typicality:
         by_size: Rows of a log sample size and the relative levels of the first two statistics there.
     """
 
-    frame: Frame
+    detrender: Detrender
     summary_range: np.ndarray
     target_range: np.ndarray
     thresholds: np.ndarray
@@ -37,10 +37,10 @@ class Typicality:
         """``core`` holds the summaries of all the training simulations, and ``names`` names its columns."""
         rule, task, guess = predictions.rule, predictions.task, predictions.training
         training, held = task.training, task.held_out
-        frame = Frame.fit(training.inputs.core, guess, rule.link)
+        detrender = Detrender.fit(training.inputs.core, guess, rule.link)
         ranges = [np.stack([a.min(0), a.max(0)]) for a in (core, training.targets)]
         target_names, flat = entry_names(task.shapes), np.zeros((0, 3))
-        draft = cls(frame, ranges[0], ranges[1], np.zeros(4), names, target_names, false_alarm, flat)
+        draft = cls(detrender, ranges[0], ranges[1], np.zeros(4), names, target_names, false_alarm, flat)
         if guess.known.size:
             departures = draft._statistics(training.inputs, guess, guess)[:2]
             draft = replace(draft, by_size=_levels_by_size(guess.known[:, 0], departures))
@@ -54,7 +54,7 @@ class Typicality:
         return replace(draft, thresholds=np.maximum(thresholds, [1.0, 3.0, 0.3, 3.0]))
 
     def _statistics(self, inputs: Inputs, first: Guess, guess: Guess) -> list[np.ndarray]:
-        local = self.frame(inputs.core, guess)
+        local = self.detrender(inputs.core, guess)
         # A summary that never moved in training must not move now.
         unit = np.ptp(self.summary_range, axis=0) / 6 + 1e-9 * (1 + np.abs(self.summary_range[0]))
         joint = np.square(local.whitened).sum(1, keepdims=True) / max(local.whitened.shape[1], 1)
@@ -88,7 +88,7 @@ class Typicality:
                 parts.append(f"the {name} is beyond all simulated values")
             if excess[:2, i].max() > 1:
                 worst = [
-                    self.summary_names[j] for j in self.frame.scaler.columns[np.argsort(-departures)[:3]]
+                    self.summary_names[j] for j in self.detrender.scaler.columns[np.argsort(-departures)[:3]]
                 ]
                 parts.append(f"furthest from the fit are the {', the '.join(worst)}")
             reasons[int(i)] = f"The data are unlike the simulations: {'; '.join(parts)}."

@@ -68,7 +68,7 @@ class Solution(NamedTuple):
     constraints: int  # how many groups the solver saw
 
 
-class _Program:
+class _ConeProgram:
     """The program in whitened coordinates, with the groups that have been found to matter."""
 
     def __init__(self, worst: Risks, average: Risks, ridge: np.ndarray, name: str):
@@ -124,14 +124,14 @@ class _Program:
     ) -> tuple[np.ndarray, float, np.ndarray]:
         import cvxpy as cp
 
-        height = max(map(len, factors))
-        stack = np.vstack([np.pad(factor, ((0, height - len(factor)), (0, 0))) for factor in factors])
+        num_rows = max(map(len, factors))
+        stack = np.vstack([np.pad(factor, ((0, num_rows - len(factor)), (0, 0))) for factor in factors])
         point = cp.Variable(len(self.point))
         residuals = stack[:, :-1] @ point + stack[:, -1]
-        if height == 1:
+        if num_rows == 1:
             norms = cp.abs(residuals)
         else:
-            norms = cp.norm(cp.reshape(residuals, (len(factors), height), order="C"), 2, axis=1)
+            norms = cp.norm(cp.reshape(residuals, (len(factors), num_rows), order="C"), 2, axis=1)
         gram, slope = cost[:, :-1].T @ cost[:, :-1], 2 * cost[:, -1] @ cost[:, :-1]
         objective = cp.quad_form(point, cp.psd_wrap(gram)) + slope @ point + cost[:, -1] @ cost[:, -1]
         if limit is None:
@@ -169,7 +169,7 @@ def solve(
     if not worst.errors.any():  # a target that never varies: every prior is least favourable
         zero = np.zeros(worst.design.shape[1])
         return Solution(zero, np.eye(1, len(worst.members))[0], worst(zero), 0)
-    program = _Program(worst, average, ridge, name)
+    program = _ConeProgram(worst, average, ridge, name)
     # Some price is always paid, so that directions which no constraint sees yet stay bounded.
     multipliers = program.minimise(max(price, 1e-6), program.ridges[0])
     if slack:

@@ -6,10 +6,11 @@ from typing import NamedTuple
 import numpy as np
 
 from ts_ppl._core.labels import entry_names
+from ts_ppl._core.least_squares import WeightedRidge
 from ts_ppl._core.limits import require_share
 from ts_ppl.losses import Huber, Loss, Quantile, Separable, Squared
-from ts_ppl.regressors.algebra import LeastSquares, highest_degree, polynomials
 from ts_ppl.regressors.base import Examples, Guess, Regressor, Rule, Task
+from ts_ppl.regressors.columns import highest_degree, polynomials
 from ts_ppl.regressors.linear.regressor import Linear
 from ts_ppl.regressors.minimax.program import Risks, solve
 from ts_ppl.regressors.minimax.steps import Family, Refit, Shift, ranks, typical_loss, with_coefficients
@@ -39,7 +40,7 @@ class Minimax:
         require_share("tail", self.tail, below=0.5)
 
 
-class Outcome(NamedTuple):
+class ParameterSolution(NamedTuple):
     """The solution for one parameter. All but the coefficients have a row for each draw."""
 
     coefficients: np.ndarray
@@ -66,7 +67,7 @@ def _cells(targets: np.ndarray, scale: np.ndarray, column: int) -> np.ndarray:
     cells = int(np.clip(count // _CELL_SIZE, 4, _MOST_CELLS))
     levels = 1 if dimensions == 1 else int(cells**0.4)
     basis = polynomials(2 * ranks(targets) - 1, highest_degree(dimensions, min(60, count // 20), most=4))
-    level = basis @ LeastSquares(basis, np.ones(count)).solve(np.log(scale)[:, None])[:, 0]
+    level = basis @ WeightedRidge(basis, np.ones(count)).solve(np.log(scale)[:, None])[:, 0]
     groups = np.empty(count, int)
     for i, rows in enumerate(np.array_split(np.argsort(targets[:, column]), cells // levels)):
         groups[rows[np.argsort(level[rows])]] = i * levels + np.arange(len(rows)) * levels // len(rows)
@@ -95,12 +96,12 @@ class MinimaxSearch:
             if options.relative:  # an unweighted fit's own errors say little of what is attainable
                 self.reference = Linear().fit(replace(task, loss=Squared()))
         else:
-            self.family, self.price = (
-                Shift.fit(task, self.examples.targets, self.guess, gap),
-                2 * options.slack,
-            )
+            self.family = Shift.fit(task, self.examples.targets, self.guess, gap)
+            self.price = 2 * options.slack
 
-    def outcomes(self, examples: Examples, groups: np.ndarray | None, final: bool = True) -> list[Outcome]:
+    def solutions(
+        self, examples: Examples, groups: np.ndarray | None, final: bool = True
+    ) -> list[ParameterSolution]:
         """Solve with a constraint for each group of examples; None groups neighbouring draws.
 
         The examples must start with those of the last call. Only a ``final`` call uses the slack.
@@ -111,17 +112,15 @@ class MinimaxSearch:
         guess = self._known
         scale = guess.scale if self.reference is self.rule else self.reference.predict(examples.inputs).scale
         scale = np.minimum(scale, np.ptp(self.examples.targets, axis=0)) + 1e-100
-        return [
-            self._solve(
-                examples, guess, own, _cells(examples.targets, own, j) if groups is None else groups, j, final
-            )
-            for j, own in enumerate(scale.T)
-        ]
+        slack = self.options.slack * final
+        return [self._solve(examples, scale[:, j], groups, j, slack) for j in range(scale.shape[1])]
 
     def _solve(
-        self, examples: Examples, guess: Guess, scale: np.ndarray, groups: np.ndarray, j: int, final: bool
-    ) -> Outcome:
-        loss, sizes = self.options.loss, np.bincount(groups)
+        self, examples: Examples, scale: np.ndarray, groups: np.ndarray | None, j: int, slack: float
+    ) -> ParameterSolution:
+        """For the parameter in column ``j``, whose errors have this ``scale``."""
+        groups = _cells(examples.targets, scale, j) if groups is None else groups
+        loss, sizes, guess = self.options.loss, np.bincount(groups), self._known
         assert isinstance(loss, Separable)
 
         def means(values: np.ndarray) -> np.ndarray:
@@ -136,22 +135,25 @@ class MinimaxSearch:
         noise = np.sqrt(means((losses / (bayes_risks[groups] + 1e-300) - 1) ** 2) / sizes)
         discount = 1 + 2 * noise * self.cautious
         worst = Risks(design, errors, weights / (sizes * discount)[groups], groups, loss)
-        average, slack = self.family.average(self.examples, self.guess, j, loss), self.options.slack * final
-        found = solve(worst, average, self.family.ridge(j), self.names[j], slack, self.price)
+        average = self.family.average(self.examples, self.guess, j, loss)
+        solution = solve(worst, average, self.family.ridge(j), self.names[j], slack, self.price)
         draws = np.column_stack([means(column) for column in examples.targets.T])
-        return Outcome(
-            found.coefficients, draws, found.probabilities, found.risks * discount, noise, bayes_risks
+        risks = solution.risks * discount
+        return ParameterSolution(
+            solution.coefficients, draws, solution.probabilities, risks, noise, bayes_risks
         )
 
-    def finished(self, outcomes: list[Outcome], targets: np.ndarray) -> Rule:
+    def finished(self, solutions: list[ParameterSolution], targets: np.ndarray) -> Rule:
         """The minimax rule. Its details hold the least favourable priors, and the risks under them."""
-        priors = [np.column_stack([o.draws, o.probabilities])[o.probabilities > 0] for o in outcomes]
+        priors = [np.column_stack([o.draws, o.probabilities])[o.probabilities > 0] for o in solutions]
         worst_case = {
-            "risk": np.array([o.probabilities @ o.risks for o in outcomes]),
-            "bayes rule": np.array([(o.bayes_risks / (1 + o.noise * self.cautious)).max() for o in outcomes]),
+            "risk": np.array([o.probabilities @ o.risks for o in solutions]),
+            "bayes rule": np.array(
+                [(o.bayes_risks / (1 + o.noise * self.cautious)).max() for o in solutions]
+            ),
             "low": targets.min(0),
             "high": targets.max(0),
         }
-        rule = self.rule.then(with_coefficients(self.family, [o.coefficients for o in outcomes]))
+        rule = self.rule.then(with_coefficients(self.family, [o.coefficients for o in solutions]))
         details = {"least favourable": tuple(priors), "worst case": worst_case}
         return replace(rule, details=rule.details | details)

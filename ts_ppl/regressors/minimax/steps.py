@@ -7,8 +7,8 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from ts_ppl.losses import Separable
-from ts_ppl.regressors.algebra import with_intercept
 from ts_ppl.regressors.base import ERROR_LIMIT, Examples, Guess, Inputs, Step, Task
+from ts_ppl.regressors.columns import with_intercept
 from ts_ppl.regressors.minimax.program import Risks
 from ts_ppl.regressors.pilot import Pilot
 
@@ -45,11 +45,11 @@ class Family(Step):
 
     @abstractmethod
     def ridge(self, column: int) -> np.ndarray:
-        """The penalty, as ``minimax_program.solve`` takes it."""
+        """The penalty, as ``program.solve`` takes it."""
 
     def apply(self, inputs: Inputs, guess: Guess) -> Guess:
         lines = (self.line(inputs, guess, j) for j in range(len(self.coefficients)))
-        points = [start + design @ own for (start, design), own in zip(lines, self.coefficients, strict=True)]
+        points = [start + design @ self.coefficients[j] for j, (start, design) in enumerate(lines)]
         return guess._replace(point=np.column_stack(points))
 
 
@@ -122,10 +122,8 @@ class Shift(Family):
             knots.append(np.unique(np.quantile(column, levels)))
         log_scales = np.quantile(np.log(guess.scale + _TINY), [0.001, 0.999], axis=0)
         margin = np.ptp(targets, axis=0) / 4
-        low, high = (
-            np.maximum(task.low, targets.min(0) - margin),
-            np.minimum(task.high, targets.max(0) + margin),
-        )
+        low = np.maximum(task.low, targets.min(0) - margin)
+        high = np.minimum(task.high, targets.max(0) + margin)
         return cls(tuple(knots), tuple(log_scales.T), low, high)
 
     @property

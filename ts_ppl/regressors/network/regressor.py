@@ -5,7 +5,7 @@ from typing import Literal
 
 import numpy as np
 
-from ts_ppl._core.limits import require_count
+from ts_ppl._core.limits import require_count, require_positive
 from ts_ppl._jax.descent import Schedule
 from ts_ppl.regressors.base import Regressor, Rule, Task
 from ts_ppl.regressors.network.steps import with_decision, with_network
@@ -36,8 +36,7 @@ class Network(Regressor):
         for name in ("width", "depth", "steps", "batch_size", "patience"):
             if getattr(self, name) not in (None, "auto"):
                 require_count(name, getattr(self, name))
-        if not 0 < self.learning_rate < np.inf:
-            raise ValueError(f"learning_rate must be a positive number, not {self.learning_rate!r}.")
+        require_positive("learning_rate", self.learning_rate)
 
     def hidden(self, task: Task) -> list[int]:
         return [self.width or int(np.clip(4 * len(task.low), 64, 192))] * self.depth

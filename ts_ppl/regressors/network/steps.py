@@ -1,5 +1,6 @@
 """A network as one step of a rule, and what it is trained to minimise."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,22 +9,27 @@ import jax.numpy as jnp
 import numpy as np
 
 from ts_ppl._core.errors import ModelError
-from ts_ppl._core.labels import unflatten
+from ts_ppl._core.labels import Shapes, unflatten
 from ts_ppl._core.seeds import generator
 from ts_ppl._core.threads import in_threads
 from ts_ppl._jax.descent import Objective, Schedule, Weights, dense, descend, initial_weights, perceptron
+from ts_ppl._jax.frozen import FrozenFunction
+from ts_ppl._jax.tracing import Traced, trace
 from ts_ppl.losses import Loss, Separable, Squared
-from ts_ppl.regressors.algebra import Scaler
 from ts_ppl.regressors.base import Examples, Guess, Inputs, Rule, Step, Task, pieces
-from ts_ppl.regressors.coordinates import Chart
+from ts_ppl.regressors.columns import Scaler
+from ts_ppl.regressors.coordinates import PositionBasis
+
+_PROBE_ROWS = 8
 
 
 def _outputs(weights: Weights, features: Any, xp: Any) -> Any:
     return dense(weights[-1], perceptron(weights[:-1], features, xp))
 
 
-def _gaussian_risk(weights: Weights, features: Any, errors: Any, importance: Any) -> Any:
+def _gaussian_risk(weights: Weights, batch: Sequence[Any]) -> Any:
     """For outputs that shift the centre and stretch the scale, in units of the old scale."""
+    features, errors, importance = batch
     shift, log_scale = jnp.split(_outputs(weights, features, jnp), 2, axis=1)
     squares = (jnp.square(errors - shift) + 1e-8) * jnp.exp(-2 * log_scale)
     # Quadratic to ten sds and linear beyond, so that one wild simulation cannot wreck a step.
@@ -38,32 +44,41 @@ class _PointRisk:
     the minimiser where it is.
     """
 
-    loss: Loss
-    shapes: tuple[tuple[str, tuple[int, ...]], ...]
+    loss: Traced  # of the errors if it is separable, and otherwise of a flat estimate and truth
+    separable: bool
     bounds: tuple[tuple[float, ...], tuple[float, ...]]
 
-    def __call__(
-        self, weights: Weights, features: Any, errors: Any, importance: Any, centre: Any, scale: Any
-    ) -> Any:
+    @classmethod
+    def of(cls, task: Task) -> "_PointRisk":
+        """Compiled code is shared by what the loss computes, never by which function it is."""
+        loss, vector = task.loss, jax.ShapeDtypeStruct(task.low.shape, np.float64)
+        with jax.enable_x64(True):
+            if isinstance(loss, Separable):
+                traced = trace(loss.of_error, vector)
+            else:
+                traced = trace(lambda *pair: loss(*(unflatten(v, task.shapes) for v in pair)), vector, vector)
+        return cls(traced, isinstance(loss, Separable), (tuple(task.low), tuple(task.high)))
+
+    def __call__(self, weights: Weights, batch: Sequence[Any]) -> Any:
+        features, errors, importance, centre, scale = batch
         moved = scale * _outputs(weights, features, jnp)
         return (importance * jax.vmap(self._relative_loss)(centre, moved, scale * errors, scale)).mean()
 
     def _relative_loss(self, centre: Any, moved: Any, error: Any, spread: Any) -> Any:
-        if isinstance(self.loss, Separable):
-            typical = (self.loss.of_error(spread) + self.loss.of_error(-spread)) / 2
-            return (self.loss.of_error(moved - error) / typical).mean()
+        if self.separable:
+            typical = (self.loss(spread) + self.loss(-spread)) / 2
+            return (self.loss(moved - error) / typical).mean()
         low, high = (np.array(end) for end in self.bounds)
 
         def between(estimate: Any, truth: Any) -> Any:
             inside = [jnp.clip(v, low + 1e-3 * spread, high - 1e-3 * spread) for v in (estimate, truth)]
             # The gradient passes through the clip, so that an estimate outside the bounds can come back.
             estimate += jax.lax.stop_gradient(inside[0] - estimate)
-            return self.loss(*(unflatten(v, dict(self.shapes)) for v in (estimate, inside[1])))
+            return self.loss(estimate, inside[1])
 
         steps = jnp.concatenate([jnp.diag(spread), -jnp.diag(spread)])
-        typical = jnp.abs(
-            jax.vmap(lambda step: between(centre + step, centre))(steps) - between(centre, centre)
-        )
+        nearby = jax.vmap(lambda step: between(centre + step, centre))(steps)
+        typical = jnp.abs(nearby - between(centre, centre))
         truth = centre + error
         return (between(centre + moved, truth) - between(truth, truth)) / (typical.sum() / 2 + 1e-150)
 
@@ -72,21 +87,25 @@ class _PointRisk:
 class Encoder:
     """The network's inputs: the guess so far and the summaries, scaled and squashed."""
 
-    chart: Chart
+    positions: PositionBasis
     scale_scaler: Scaler
     core_scaler: Scaler
 
     def __call__(self, inputs: Inputs, guess: Guess) -> np.ndarray:
-        parts = self.chart.position(guess), self.scale_scaler.squashed(np.log(guess.scale))
+        parts = self.positions.position(guess), self.scale_scaler.squashed(np.log(guess.scale))
         return np.concatenate([*parts, self.core_scaler.squashed(inputs.core)], axis=1)
 
     @classmethod
     def fit(cls, rule: Rule, inputs: Inputs, guess: Guess) -> "Encoder":
-        return cls(Chart.fit(guess, rule.link, 1), Scaler.fit(np.log(guess.scale)), Scaler.fit(inputs.core))
+        return cls(
+            PositionBasis.fit(guess, rule.link, 1), Scaler.fit(np.log(guess.scale)), Scaler.fit(inputs.core)
+        )
 
 
 @dataclass(frozen=True, eq=False)
-class Neural(Step):
+class NetworkStep(Step):
+    """Shifts the centre and stretches the scale; or, with ``point_only``, shifts just the point."""
+
     encoder: Encoder
     weights: tuple[np.ndarray, ...]
     point_only: bool
@@ -100,10 +119,11 @@ class Neural(Step):
         if self.point_only:
             return guess._replace(point=guess.centre + guess.scale * outputs)
         shift, log_scale = np.split(outputs, 2, axis=1)
-        return guess.moved(shift, np.exp(np.clip(log_scale, -20, 20)), self.encoder.chart.link)
+        return guess.moved(shift, np.exp(np.clip(log_scale, -20, 20)), self.encoder.positions.link)
 
 
-def check_loss(loss: Loss, shapes: dict[str, tuple[int, ...]]) -> None:
+def check_loss(loss: Loss, shapes: Shapes) -> None:
+    """Refuse a loss that JAX cannot trace, or that gives more than one number."""
     values = {name: jax.ShapeDtypeStruct(shape, np.float32) for name, shape in shapes.items()}
     try:
         shape = jax.eval_shape(lambda a, b: jnp.asarray(loss(a, b)), values, values).shape
@@ -114,6 +134,14 @@ def check_loss(loss: Loss, shapes: dict[str, tuple[int, ...]]) -> None:
         ) from failure
     if shape:
         raise ModelError(f"The loss must return one number, not an array of shape {shape}. Sum it.")
+
+
+def freeze_loss(loss: Loss, targets: np.ndarray, shapes: Shapes) -> Loss:
+    """``loss`` as it is now. It is known later by its values between the first rows of ``targets``."""
+    if isinstance(loss, Separable):
+        return loss
+    truths = targets[:_PROBE_ROWS].copy()
+    return FrozenFunction(loss, "loss", (unflatten(np.roll(truths, 1, 0), shapes), unflatten(truths, shapes)))
 
 
 def with_network(
@@ -138,11 +166,9 @@ def with_network(
     rng = generator(task.seed, 6)
     outputs = len(task.low) * (1 if point_only else 2)
     weights = initial_weights(rng, [training[0].shape[1], *hidden, outputs])
-    risk: Objective = _gaussian_risk
-    if point_only:
-        risk = _PointRisk(task.loss, tuple(task.shapes.items()), (tuple(task.low), tuple(task.high)))
-    weights = descend(risk, weights, training, arrays(held, rule.predict(held.inputs)), schedule, rng)
-    return rule.then(Neural(encoder, tuple(weights), point_only))
+    risk: Objective = _PointRisk.of(task) if point_only else _gaussian_risk
+    weights = descend(risk, weights, (training, arrays(held, rule.predict(held.inputs))), schedule, rng)
+    return rule.then(NetworkStep(encoder, tuple(weights), point_only))
 
 
 def with_decision(rule: Rule, task: Task, hidden: list[int]) -> Rule:

@@ -60,7 +60,7 @@ class CensoredQuantiles(TableSummary):
     def _probability_plots(
         self, shares: np.ndarray, real: np.ndarray, few: np.ndarray, size: int
     ) -> np.ndarray:
-        """The location and log scale of the uncensored law, read off a Gumbel and a normal probability plot.
+        """The location and log scale of the uncensored values, off a Gumbel and a normal probability plot.
 
         Under heavy censoring both are far from linear in the quantiles and the shares.
         """
@@ -83,6 +83,8 @@ class CensoredQuantiles(TableSummary):
 
     def names(self, block: Block) -> list[str]:
         lines = [
-            f"{what} on the {law} plot" for law in ("Gumbel", "normal") for what in ("location", "scale")
+            f"{what} on the {family} plot"
+            for family in ("Gumbel", "normal")
+            for what in ("location", "scale")
         ]
         return Frequencies(self.atoms).names(block) + Quantiles(_LEVELS).names(block) + block.label(lines, 1)

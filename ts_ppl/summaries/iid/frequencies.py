@@ -37,9 +37,9 @@ class Frequencies(TableSummary):
             return self
         if context is None:
             raise ValueError("Outside training, give Frequencies the values to count.")
-        found = atoms(block.read(context.sample()))
-        finite = np.isfinite(block.domain.high).all() and len(found) <= _MOST_CATEGORIES
-        return replace(self, values=np.sort(found if finite else found[:_MOST_COUNTS]))
+        common = atoms(block.read(context.sample()))
+        finite = np.isfinite(block.domain.high).all() and len(common) <= _MOST_CATEGORIES
+        return replace(self, values=np.sort(common if finite else common[:_MOST_COUNTS]))
 
     def reduce(self, table: np.ndarray, block: Block) -> np.ndarray:
         xp = namespace(table)

@@ -43,9 +43,9 @@ class Moments(TableSummary):
 
     def encode(self, summary: np.ndarray, block: Block) -> Encoding:
         columns = block.width
-        own = summary[:, : columns * self.order].reshape(len(summary), columns, self.order)
+        moments = summary[:, : columns * self.order].reshape(len(summary), columns, self.order)
         pairs = summary[:, columns * self.order :]
-        mean, sd, higher = own[..., :1], own[..., 1:2], own[..., 2:]
+        mean, sd, higher = moments[..., :1], moments[..., 1:2], moments[..., 2:]
         size = block.rows * block.columns // columns
         # A mean of counts resolves steps that are `size` times finer than the counts do.
         real_mean = mean if self.real else block.domain.narrowed(1 / size).to_real(mean)

@@ -45,9 +45,9 @@ class Bands(TableSummary):
         fit, powers = np.split(summary.reshape(len(summary), block.width, -1), self.edges[:1], axis=-1)
         beyond = np.cumsum((powers * np.diff(self.edges))[..., ::-1], axis=-1)[..., ::-1]
         # A band of one or two directions is often near zero by chance, so it borrows from the fainter ones.
-        own = powers + beyond / (block.rows - self.edges[:-1]) / np.diff(self.edges)
+        smoothed = powers + beyond / (block.rows - self.edges[:-1]) / np.diff(self.edges)
         size = fit**2 + beyond[..., :1] / block.rows
-        core = side_by_side(fit, log_spread(own), log_spread(size))
+        core = side_by_side(fit, log_spread(smoothed), log_spread(size))
         return Encoding(core, side_by_side(log_spread(beyond)))
 
     def names(self, block: Block) -> list[str]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ts_ppl._core.arrays import namespace
+from ts_ppl._core.least_squares import solve_weighted
 from ts_ppl.summaries.base import TableSummary, side_by_side
 from ts_ppl.summaries.block import Block
 
@@ -20,14 +21,9 @@ class ExcessZeros(TableSummary):
 
     def reduce(self, table: np.ndarray, block: Block) -> np.ndarray:
         xp, basis = namespace(table), np.column_stack([np.ones(block.rows), np.asarray(block.design)])
-        size = basis.shape[1]
-        products = (basis[:, :, None] * basis[:, None]).reshape(block.rows, -1)
 
-        def solve(weights: np.ndarray, right: np.ndarray) -> np.ndarray:
-            gram = xp.nan_to_num(weights @ products).reshape(-1, size, size)
-            return xp.linalg.solve(gram + (0.3 + 1e-12 * gram[:, :1, :1]) * np.eye(size), right[..., None])[
-                ..., 0
-            ]
+        def solve(weights: np.ndarray, moments: np.ndarray) -> np.ndarray:
+            return solve_weighted(basis, weights, moments, 0.3 + 1e-12 * weights.sum(1))
 
         counts = table.reshape(-1, block.rows)
         zero = (counts == 0).astype(float)

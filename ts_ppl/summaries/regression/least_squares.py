@@ -7,6 +7,7 @@ import numpy as np
 
 from ts_ppl._core.arrays import as_numbers, namespace, squash
 from ts_ppl._core.errors import DataError, ModelError
+from ts_ppl._core.least_squares import solve_weighted, times
 from ts_ppl.summaries.base import (
     Context,
     TableSummary,
@@ -60,9 +61,8 @@ class LeastSquares(TableSummary):
         elif design is None and (context is None or block.kind == "plain"):
             raise ModelError(f"No model gives a design for {block.name!r}. Pass one: LeastSquares(design).")
         basis = np.ones((block.rows, 1)) if design is None else span(design)
-        return replace(
-            self, design=None, basis=basis, inverse=np.linalg.pinv(basis * _root(block)[:, None]).T
-        )
+        inverse = np.linalg.pinv(basis * _root(block)[:, None]).T
+        return replace(self, design=None, basis=basis, inverse=inverse)
 
     def reduce(self, table: np.ndarray, block: Block) -> np.ndarray:
         xp = namespace(table)
@@ -78,38 +78,34 @@ class LeastSquares(TableSummary):
         binary = block.domain.discrete and (block.domain.high - block.domain.low <= 2).all()
         if binary:
             logistic = [_logistic(table - block.domain.low - 0.5, basis)] if basis.shape[1] <= 16 else []
-            return [_times(table, basis / rows), *logistic], [correlations(standardise(table)[2])[:, None]]
+            return [times(table, basis / rows), *logistic], [correlations(standardise(table)[2])[:, None]]
         real = block.domain.to_real(table)
         root, inverse = _root(block), np.asarray(self.inverse)
-        coefficients = _times(real if block.precision is None else real * root, inverse)
+        coefficients = times(real if block.precision is None else real * root, inverse)
         parts = [coefficients]
         if block.domain.discrete and (top := (block.domain.high - block.domain.low).max()) <= 16:
             # The values may be labels of categories, whose order and spacing mean nothing.
-            parts += [_times(table - block.domain.low == k + 0.5, basis / rows) for k in range(int(top))]
+            parts += [times(table - block.domain.low == k + 0.5, basis / rows) for k in range(int(top))]
         if block.domain.discrete:
-            # Counts have a variance that follows the mean; their sufficient statistics are on their own
-            # scale.
+            # Counts have a variance that follows the mean; their sufficient statistics are not in logs.
             weights = 1 / (1 / (table - block.domain.low) + 1 / (block.domain.high - table))
             parts += [_weighted_fit(real, weights, basis)] if basis.shape[1] <= 24 else []
-        residuals = (real - _times(coefficients, basis.T)) * root
+        residuals = (real - times(coefficients, basis.T)) * root
         _, sd, standard = standardise(residuals)
         parts.append(log_spread(sd, coefficients[..., :1]))
         if real is not table:
-            own = _times(
-                table - block.domain.low if np.isfinite(block.domain.low).all() else table, basis / rows
-            )
-            total = xp.abs(own[..., :1])
-            parts += [log_spread(total), own[..., 1:] / total]
+            above = table - block.domain.low if np.isfinite(block.domain.low).all() else table
+            moments = times(above, basis / rows)
+            total = xp.abs(moments[..., :1])
+            parts += [log_spread(total), moments[..., 1:] / total]
         if block.dispersion is not None:
-            parts += _heteroscedastic(
-                real, residuals / root, basis, np.column_stack([np.ones(rows), block.dispersion])
-            )
+            dispersion = np.column_stack([np.ones(rows), block.dispersion])
+            parts += _heteroscedastic(real, residuals / root, basis, dispersion)
         if not block.normal:
-            parts += _robust(
-                real * root, coefficients, basis * root[:, None], inverse, 0 if block.domain.discrete else 6
-            )
+            steps = 0 if block.domain.discrete else 6
+            parts += _robust(real * root, coefficients, basis * root[:, None], inverse, steps)
         for limit in block.limits:
-            parts += [_times(equal(table, limit).astype(float), basis / rows)]
+            parts += [times(equal(table, limit).astype(float), basis / rows)]
         return parts, [fisher_z(correlations(standard))[:, None]]
 
     def names(self, block: Block) -> list[str]:
@@ -121,38 +117,20 @@ def _root(block: Block) -> np.ndarray:
     return np.ones(block.rows) if block.precision is None else np.sqrt(block.precision)
 
 
-def _times(table: np.ndarray, matrix: np.ndarray) -> np.ndarray:
-    """``table @ matrix`` as one large product, which is much faster than a stack of small ones."""
-    return (table.reshape(-1, table.shape[-1]) @ matrix).reshape(*table.shape[:-1], -1)
-
-
-def _solve(weights: np.ndarray, basis: np.ndarray, right: np.ndarray, ridge: float) -> np.ndarray:
-    """For each data set, the solution of the normal equations with these weights on the rows."""
-    xp = namespace(weights)
-    size = basis.shape[1]
-    if len(weights) > size:
-        gram = _times(weights, (basis[:, :, None] * basis[:, None]).reshape(len(basis), -1))
-    else:
-        gram = (basis.T * weights[..., None, :]) @ basis
-    gram = xp.nan_to_num(gram).reshape(*weights.shape[:-1], size, size) + ridge * np.eye(size)
-    return xp.linalg.solve(gram, right[..., None])[..., 0]
-
-
 def _weighted_fit(values: np.ndarray, weights: np.ndarray, basis: np.ndarray) -> np.ndarray:
     weights = weights / weights.sum(-1, keepdims=True)
-    return _solve(weights, basis, _times(weights * values, basis), 1e-12)
+    return solve_weighted(basis, weights, times(weights * values, basis), 1e-12)
 
 
 def _logistic(outcomes: np.ndarray, basis: np.ndarray) -> np.ndarray:
     """A few Newton steps of logistic regression, with a penalty that keeps separated data finite."""
     xp = namespace(outcomes)
-    moments, single = _times(outcomes - 0.5, basis), basis.astype(np.float32)
+    moments, single = times(outcomes - 0.5, basis), basis.astype(np.float32)
     coefficients = 6 * moments / len(basis)
     for _ in range(3):
-        half = xp.tanh(_times(coefficients.astype(np.float32), single.T / 2)) / 2  # the probability, less 0.5
-        coefficients += _solve(
-            0.25 - half**2, single, moments - _times(half, single) - 0.3 * coefficients, 0.3
-        )
+        half = xp.tanh(times(coefficients.astype(np.float32), single.T / 2)) / 2  # the probability, less 0.5
+        gradient = moments - times(half, single) - 0.3 * coefficients
+        coefficients += solve_weighted(single, 0.25 - half**2, gradient, 0.3)
     return coefficients
 
 
@@ -163,15 +141,15 @@ def _heteroscedastic(
     xp = namespace(real)
     inverse = dispersion / len(dispersion)
     squares = residuals**2
-    log_variance = _times(log_spread(squares + 1e-4 * xp.median(squares, axis=-1, keepdims=True)), inverse)
+    log_variance = times(log_spread(squares + 1e-4 * xp.median(squares, axis=-1, keepdims=True)), inverse)
     log_variance += 1.27 * np.eye(inverse.shape[1])[0]  # minus the mean of the log of a squared normal
     fit = []
     for _ in range(4):
-        precision = xp.exp(-_times(log_variance, dispersion.T))
+        precision = xp.exp(-times(log_variance, dispersion.T))
         if basis.shape[1] <= 24:
             fit = [_weighted_fit(real, precision, basis)]
-            squares = xp.square(real - _times(fit[0], basis.T))
-        log_variance += _times(xp.minimum(squares * precision, 12) - 1, inverse)
+            squares = xp.square(real - times(fit[0], basis.T))
+        log_variance += times(xp.minimum(squares * precision, 12) - 1, inverse)
     return [log_variance, *fit]
 
 
@@ -183,25 +161,22 @@ def _robust(
     ranks = np.round(_LEVELS * (values.shape[-1] - 1)).astype(int)
 
     def examine(coefficients: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        residuals = values - _times(coefficients, basis.T)
+        residuals = values - times(coefficients, basis.T)
         quantiles = xp.sort(residuals, axis=-1)[..., ranks]
         size = xp.abs(quantiles[..., 3:4]) + xp.abs(quantiles[..., 5:6])
-        return (
-            residuals,
-            quantiles,
-            xp.exp(log_spread(size + 1e-9 * xp.ptp(quantiles, axis=-1, keepdims=True))),
-        )
+        spread = xp.exp(log_spread(size + 1e-9 * xp.ptp(quantiles, axis=-1, keepdims=True)))
+        return residuals, quantiles, spread
 
     if steps:
         # Wild values ruin least squares as a start; a strong signal ruins the clipped values as one.
         ends = xp.sort(values, axis=-1)[..., ranks[[2, -3]]]
-        clipped = _times(values.clip(ends[..., :1], ends[..., 1:]), inverse)
+        clipped = times(values.clip(ends[..., :1], ends[..., 1:]), inverse)
         coefficients = xp.where(examine(clipped)[2] < examine(coefficients)[2], clipped, coefficients)
     residuals, quantiles, spread = examine(coefficients)
     for step in range(steps):
-        coefficients = coefficients + 1.7 * _times(residuals / (1 + xp.square(residuals / spread)), inverse)
+        coefficients = coefficients + 1.7 * times(residuals / (1 + xp.square(residuals / spread)), inverse)
         if step % 2:
             residuals, quantiles, spread = examine(coefficients)
         else:
-            residuals = values - _times(coefficients, basis.T)
+            residuals = values - times(coefficients, basis.T)
     return [*([coefficients] if steps else []), xp.log(spread), squash(quantiles / spread)]

@@ -7,7 +7,7 @@ import numpy as np
 
 from ts_ppl._core.arrays import namespace
 from ts_ppl._core.errors import DataError
-from ts_ppl._core.limits import require_count
+from ts_ppl._core.limits import require_choice, require_count
 from ts_ppl.summaries.base import (
     Context,
     Encoding,
@@ -109,8 +109,7 @@ class Autoregressive(TableSummary):
     def __post_init__(self) -> None:
         if self.order is not None:
             require_count("order", self.order)
-        if self.method not in ("yule-walker", "burg"):
-            raise ValueError(f"method must be 'yule-walker' or 'burg', not {self.method!r}.")
+        require_choice("method", self.method, ("yule-walker", "burg"))
 
     def fitted(self, block: Block, context: Context | None) -> Self:
         order = self.order or int(np.clip(block.rows**0.5 / block.width**0.5, 1, 20))
@@ -128,9 +127,9 @@ class Autoregressive(TableSummary):
         return side_by_side(coefficients, mean, sd**2 * unexplained)
 
     def encode(self, summary: np.ndarray, block: Block) -> Encoding:
-        own = summary.reshape(len(summary), block.width, -1)
-        mean, variance = own[..., -2:-1], own[..., -1:]
-        partial, fits = _reflections(own[..., :-2])
+        columns = summary.reshape(len(summary), block.width, -1)
+        mean, variance = columns[..., -2:-1], columns[..., -1:]
+        partial, fits = _reflections(columns[..., :-2])
         # The innovation variance of each lower order, from 0 upwards.
         kept = np.log1p(-(partial**2))
         log_variances = log_spread(variance, mean**2 * 1e-16) - np.cumsum(kept[..., ::-1], -1)[..., ::-1]

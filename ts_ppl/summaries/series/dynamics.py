@@ -6,6 +6,7 @@ from typing import Self
 import numpy as np
 
 from ts_ppl._core.arrays import namespace, squash
+from ts_ppl._core.least_squares import solve_normal_equations
 from ts_ppl.summaries.base import Context, TableSummary, log_spread, side_by_side, standardise
 from ts_ppl.summaries.block import Block
 from ts_ppl.summaries.regression.least_squares import span
@@ -69,11 +70,10 @@ class CrossLags(TableSummary):
         xp = namespace(table)
         _, sd, standard = standardise(block.domain.to_real(table))
         past, present = standard[..., :-1], standard[..., 1:]
-        gram = xp.nan_to_num(past @ past.mT) + 1e-9 * np.eye(block.width)
-        matrix = xp.linalg.solve(gram, past @ present.mT).mT
+        matrix = solve_normal_equations(past @ past.mT, past @ present.mT, 1e-9).mT
         _, noise, shocks = standardise(present - matrix @ past)
-        own_units = matrix * sd / xp.where(sd > 0, sd, 1.0).mT
-        return side_by_side(squash(own_units), xp.log(noise * sd + 1e-150), shocks @ shocks.mT / block.rows)
+        unscaled = matrix * sd / xp.where(sd > 0, sd, 1.0).mT
+        return side_by_side(squash(unscaled), xp.log(noise * sd + 1e-150), shocks @ shocks.mT / block.rows)
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,8 +104,7 @@ class LaggedRegression(TableSummary):
         on_design = lagged @ basis / len(basis)
         left = lagged - on_design @ basis.T
         gram = xp.nan_to_num(left @ left.mT)
-        past = gram[..., 1:, 1:] * (1 + 1e-12 * np.eye(2)) + 1e-300 * np.eye(2)
-        lags = xp.linalg.solve(past, gram[..., 1:, :1]).mT
+        lags = solve_normal_equations(gram[..., 1:, 1:], gram[..., 1:, :1], relative=1e-12).mT
         innovations = left[..., :1, :] - lags @ left[..., 1:, :]
         coefficients = on_design[..., :1, :] - lags @ on_design[..., 1:, :]
         return side_by_side(lags, coefficients, log_spread(innovations.std(-1)))
@@ -119,5 +118,5 @@ class PooledLags(TableSummary):
         xp = namespace(table)
         real, lags = block.domain.to_real(table), range(1, min(5, block.rows))
         common = standardise(real.reshape(len(real), 1, -1))[2].reshape(real.shape)
-        own = standardise(real)[2]
-        return xp.concatenate([autocorrelations(values, lags).mean(1) for values in (own, common)], axis=1)
+        within = standardise(real)[2]
+        return xp.concatenate([autocorrelations(values, lags).mean(1) for values in (within, common)], axis=1)

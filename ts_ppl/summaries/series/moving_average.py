@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from ts_ppl._core.arrays import namespace
+from ts_ppl._core.least_squares import solve_weighted
 from ts_ppl._core.limits import require_count
 from ts_ppl.summaries.base import Encoding, TableSummary, log_spread, side_by_side
 from ts_ppl.summaries.block import Block
@@ -45,14 +46,16 @@ class MovingAverage(TableSummary):
         parts += [log_spectrum[:, :1], log_spectrum[:, -1:], log_spectrum.min(1, keepdims=True)]
         best = fit.deviance(fit.spectrum)
         for floor in _NOISE_FLOORS:
-            parts.append(
-                xp.arcsinh(fit.deviance(fit.spectrum + floor * xp.abs(fit.covariances[:, :1])) - best)
-            )
+            filled = fit.spectrum + floor * xp.abs(fit.covariances[:, :1])
+            parts.append(xp.arcsinh(fit.deviance(filled) - best))
         return xp.concatenate(parts, axis=1).reshape(len(table), -1)
 
     def encode(self, summary: np.ndarray, block: Block) -> Encoding:
-        own = summary.reshape(len(summary), block.width, -1)
-        log_variance, cepstrum = own[..., self.order + 1], own[..., self.order + 2 : 2 * self.order + 2]
+        columns = summary.reshape(len(summary), block.width, -1)
+        log_variance, cepstrum = (
+            columns[..., self.order + 1],
+            columns[..., self.order + 2 : 2 * self.order + 2],
+        )
         # The MA coefficients are the power series of the exponential of the cepstrum.
         series: list[Any] = [np.ones_like(log_variance)]
         for k in range(1, self.order + 1):
@@ -61,20 +64,11 @@ class MovingAverage(TableSummary):
 
     def names(self, block: Block) -> list[str]:
         lags = range(1, self.order + 1)
-        statistics = [
-            "relative variance",
-            *(f"autocovariance at lag {k}" for k in lags),
-            "innovation variance",
-        ]
-        statistics += [f"cepstrum at lag {k}" for k in lags]
-        statistics += [
-            "power at the lowest frequency",
-            "power at the highest frequency",
-            "least spectral power",
-        ]
-        return block.label(
-            [*statistics, *["sharpness of the spectral trough"] * len(_NOISE_FLOORS)], block.width
-        )
+        statistics = ["relative variance", *(f"autocovariance at lag {k}" for k in lags)]
+        statistics += ["innovation variance", *(f"cepstrum at lag {k}" for k in lags)]
+        statistics += [f"power at the {end} frequency" for end in ("lowest", "highest")]
+        statistics += ["least spectral power", *["sharpness of the spectral trough"] * len(_NOISE_FLOORS)]
+        return block.label(statistics, block.width)
 
 
 class _SineFit:
@@ -92,16 +86,14 @@ class _SineFit:
         self.cosines = np.cos(np.arange(order + 1)[:, None] * angles) * np.r_[1, [2] * order][:, None]
         self._ends = 2 * np.sin(angles) / (size + 1) ** 0.5 * (np.arange(size) % 2 == np.c_[[0, 1]])
         self._sines = sine_transform(series)
-        products = (self.cosines[:, None] * self.cosines).reshape(-1, size).T
         power = self._sines**2 + 1e-12
         width = max(size // 10, 3)
         sums = xp.pad(power, ((0, 0), (width // 2 + 1, (width - 1) // 2)), mode="symmetric").cumsum(1)
         self.spectrum = ((sums[:, width:] - sums[:, :-width]) / width).clip(1e-12)
         for _ in range(5):
             weights = 1 / self.spectrum**2
-            gram = (weights @ products).reshape(-1, order + 1, order + 1)
-            gram += 1e-13 * gram[:, :1, :1] * np.eye(order + 1)
-            self.covariances = xp.linalg.solve(gram, ((weights * power) @ self.cosines.T)[..., None])[..., 0]
+            moments = (weights * power) @ self.cosines.T
+            self.covariances = solve_weighted(self.cosines.T, weights, moments, 1e-13 * weights.sum(1))
             self.spectrum = xp.maximum(self.covariances @ self.cosines, self.spectrum / 4)
             variance, score, _ = self._end_effects(self.spectrum)
             power = (self._sines - (variance * score) @ self._ends) ** 2 + variance @ self._ends**2

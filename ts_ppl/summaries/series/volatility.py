@@ -7,6 +7,7 @@ import numpy as np
 
 from ts_ppl._core.arrays import namespace, squash
 from ts_ppl._core.errors import DataError
+from ts_ppl._core.least_squares import solve_normal_equations
 from ts_ppl._core.limits import require_count
 from ts_ppl.summaries.base import Context, Encoding, TableSummary, log_spread, side_by_side, standardise
 from ts_ppl.summaries.block import Block
@@ -61,17 +62,14 @@ def _regress(present: Any, pasts: list[Any], variance: Any) -> tuple[Any, Any]:
     xp, precision = namespace(present), 1 / variance
     weighted = [precision, *(precision * past for past in pasts)]
     gram = _gram(weighted, [xp.ones_like(present), *pasts, present])
-    unit = xp.eye(len(weighted))
-    coefficients = xp.linalg.solve(gram[..., :-1] * (1 + 1e-10 * unit) + 1e-300 * unit, gram[..., -1:])[
-        ..., 0
-    ]
+    coefficients = solve_normal_equations(gram[..., :-1], gram[..., -1:], relative=1e-10)[..., 0]
     residuals = present - coefficients[:, :1]
     for k, past in enumerate(pasts, 1):
         residuals = residuals - coefficients[:, k : k + 1] * past
     return coefficients, residuals
 
 
-class _Fit(NamedTuple):
+class _Garch(NamedTuple):
     """The variance is ``floor + response * average``, which makes the three far less correlated than
     GARCH's omega = floor * (1 - memory), alpha = response * (1 - memory) and beta = memory."""
 
@@ -80,7 +78,7 @@ class _Fit(NamedTuple):
     memory: Any
 
 
-def _start(series: Any) -> tuple[_Fit, Any]:
+def _start(series: Any) -> tuple[_Garch, Any]:
     """A first fit and first variances, from the changes, which need no mean."""
     xp = namespace(series)
     changes = xp.square(series - xp.concat([series[:, 1:2], series[:, :-1]], axis=1)) / 2
@@ -88,10 +86,10 @@ def _start(series: Any) -> tuple[_Fit, Any]:
     variance = _average(changes, memory) + changes / 4 + 1e-6
     logs = xp.log(variance)
     floor = xp.exp(xp.minimum(logs[:, :32].mean(1), logs.mean(1)))[:, None] / 3
-    return _Fit(floor, 0.8 * memory, memory), variance + floor
+    return _Garch(floor, 0.8 * memory, memory), variance + floor
 
 
-def _scoring_step(fit: _Fit, squares: Any) -> tuple[_Fit, Any]:
+def _scoring_step(fit: _Garch, squares: Any) -> tuple[_Garch, Any]:
     """One step on the Gaussian likelihood, and the variances before it.
 
     A faint penalty settles the fit where the data do not, as for the memory when there is no response.
@@ -106,15 +104,15 @@ def _scoring_step(fit: _Fit, squares: Any) -> tuple[_Fit, Any]:
     gram = _gram(slopes, [*slopes, squares * precision - 1]) / 2
     odds = memory / (1 - memory)
     away = xp.concat([xp.zeros_like(floor), xp.log(2 * response), xp.log(odds / 3)], axis=1)
-    step = xp.linalg.solve(gram[..., :3] + 0.25 * xp.eye(3), gram[..., 3:] - 0.25 * away[..., None])[..., 0]
+    step = solve_normal_equations(gram[..., :3], gram[..., 3:] - 0.25 * away[..., None], 0.25)[..., 0]
     step = step / xp.maximum(xp.max(xp.abs(step[:, 1:]), axis=1, keepdims=True), 1.0)
     # The variance is linear in the first two, so their steps are too, as far as positivity allows.
     growth = xp.clip(1 + step[:, :2], 0.3, 5.0)
     odds = odds * xp.exp(step[:, 2:])
-    return _Fit(floor * growth[:, :1], response * growth[:, 1:], odds / (1 + odds)), variance
+    return _Garch(floor * growth[:, :1], response * growth[:, 1:], odds / (1 + odds)), variance
 
 
-def _mean_step(fit: _Fit, residuals: Any, variance: Any) -> Any:
+def _mean_step(fit: _Garch, residuals: Any, variance: Any) -> Any:
     """A scoring step for the intercept, which also moves the variances. That matters if shocks are skewed."""
     xp, precision = namespace(residuals), 1 / variance
     slope = _discounted(residuals, fit.memory, xp.zeros_like(fit.memory)) * precision
@@ -209,11 +207,11 @@ class Volatility(TableSummary):
         return xp.concat(parts, axis=1).reshape(table.shape[0], -1)
 
     def encode(self, summary: np.ndarray, block: Block) -> Encoding:
-        own, cut = summary.reshape(len(summary), block.width, -1), (self.order or 0) + 3
-        response, memory, checks = own[..., cut], own[..., cut + 1], own[..., cut + 2 :]
-        omega, alpha = np.exp(own[..., cut - 2].clip(max=200)) * (1 - memory), response * (1 - memory)
+        columns, cut = summary.reshape(len(summary), block.width, -1), (self.order or 0) + 3
+        response, memory, checks = columns[..., cut], columns[..., cut + 1], columns[..., cut + 2 :]
+        omega, alpha = np.exp(columns[..., cut - 2].clip(max=200)) * (1 - memory), response * (1 - memory)
         checks = squash(checks) if self.limits is None else np.abs(checks) > self.limits
-        core = side_by_side(own[..., :cut], np.log(response), np.log(memory / (1 - memory)), checks)
+        core = side_by_side(columns[..., :cut], np.log(response), np.log(memory / (1 - memory)), checks)
         return Encoding(core, side_by_side(omega, alpha, memory, np.log(omega), np.log(alpha)))
 
     def names(self, block: Block) -> list[str]:

@@ -7,10 +7,11 @@ a change to them, or to what they mean, needs a new format: append a migration.
 from ts_ppl import losses, summaries
 from ts_ppl._core.domain import Domain
 from ts_ppl.model.signature import Signature
-from ts_ppl.regressors import algebra, base, coordinates, feature_maps, links, pilot
+from ts_ppl.regressors import base, columns, coordinates, feature_maps, links, pilot
+from ts_ppl.regressors.error_scale import ErrorScale
 from ts_ppl.regressors.linear.correction import Correction
 from ts_ppl.regressors.minimax.steps import Refit, Shift
-from ts_ppl.regressors.network.steps import Encoder, Neural
+from ts_ppl.regressors.network.steps import Encoder, NetworkStep
 from ts_ppl.storage.container import FileFormat, Migration
 from ts_ppl.storage.tree import Registry
 from ts_ppl.summaries.base import Applied
@@ -67,22 +68,22 @@ CLASSES: dict[str, type] = {
     "rule": base.Rule,
     "step.pilot": pilot.Pilot,
     "step.correction": Correction,
-    "step.network": Neural,
+    "step.network": NetworkStep,
     "step.minimax_refit": Refit,
     "step.minimax_shift": Shift,
-    "chart": coordinates.Chart,
+    "chart": coordinates.PositionBasis,
     "components": feature_maps.Components,
     "encoder": Encoder,
-    "error_scale": pilot.ErrorScale,
-    "frame": coordinates.Frame,
+    "error_scale": ErrorScale,
+    "frame": coordinates.Detrender,
     "link": links.Link,
-    "scaler": algebra.Scaler,
+    "scaler": columns.Scaler,
     "features.encoded": feature_maps.Encoded,
     "features.polynomial": feature_maps.Polynomial,
     "features.quantile_monomials": feature_maps.QuantileMonomials,
     "features.quantile_ratios": feature_maps.QuantileRatios,
     "features.radial": feature_maps.Radial,
-    "features.squashed": pilot.Squashed,
+    "features.squashed": feature_maps.Squashed,
     "loss.absolute": losses.Absolute,
     "loss.huber": losses.Huber,
     "loss.quantile": losses.Quantile,
@@ -93,7 +94,13 @@ CLASSES: dict[str, type] = {
     "user.summary": SummaryRecord,
 }
 # Fields that files hold under another name.
-_STORED_NAMES: dict[type, dict[str, str]] = {}
+_STORED_NAMES: dict[type, dict[str, str]] = {
+    Calibration: {"positions": "chart"},
+    Correction: {"detrender": "frame"},
+    coordinates.Detrender: {"positions": "chart"},
+    Encoder: {"positions": "chart"},
+    Typicality: {"detrender": "frame"},
+}
 
 REGISTRY = Registry(CLASSES, _STORED_NAMES)
 FORMAT = FileFormat("estimator", REGISTRY, MIGRATIONS)

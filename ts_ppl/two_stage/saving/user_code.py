@@ -12,9 +12,11 @@ import numpy as np
 
 from ts_ppl._core.errors import ModelError
 from ts_ppl._core.labels import unflatten
-from ts_ppl.losses import resolve
-from ts_ppl.regressors.external import Fitted
-from ts_ppl.regressors.feature_maps import Custom, FeatureMap
+from ts_ppl._jax.frozen import agree
+from ts_ppl.losses import Loss, resolve
+from ts_ppl.regressors.external import ExternalStep
+from ts_ppl.regressors.feature_maps import FeatureFunction, FeatureMap
+from ts_ppl.regressors.network.steps import freeze_loss
 from ts_ppl.summaries.base import Applied, Context, Part, Summary, TableSummary
 from ts_ppl.summaries.function import FunctionPart
 from ts_ppl.summaries.score import Score, ScorePart
@@ -22,15 +24,19 @@ from ts_ppl.two_stage.first_stage import attach
 from ts_ppl.two_stage.saving.records import FeatureRecord, LossRecord, ScoreRecord, SummaryRecord
 from ts_ppl.two_stage.saving.registry import REGISTRY
 from ts_ppl.two_stage.score import Scores
-from ts_ppl.two_stage.stages import TrainedStages
+from ts_ppl.two_stage.stages import Probes, TrainedStages
 
 _NO_CODE = "This estimator runs your own code, which a file does not hold."
 
 
+def _probes(stages: TrainedStages) -> Probes:
+    assert stages.probes is not None
+    return stages.probes
+
+
 def _outputs(code: Any, estimator: TrainedStages) -> np.ndarray:
     """What a part, a feature map or a loss gives at the estimator's probes: ``(probes, k)``."""
-    probes = estimator.probes
-    assert probes is not None
+    probes = _probes(estimator)
     with np.errstate(all="ignore"):
         if isinstance(code, Part):
             summary = code.summarise({site: values.copy() for site, values in probes.data.items()})
@@ -42,18 +48,9 @@ def _outputs(code: Any, estimator: TrainedStages) -> np.ndarray:
             return np.array([[code(estimate, truth) for truth in points] for estimate in points], float)
 
 
-def agree(values: np.ndarray, stored: np.ndarray) -> bool:
-    """Equal up to the rounding of another machine, which may have worked in single precision."""
-    sizes = np.where(np.isfinite(stored), np.abs(stored), 0.0)
-    slack = 1e-6 * np.median(sizes, axis=0) + 1e-13 * np.minimum(sizes.max(1, keepdims=True), 1e3)
-    return values.shape == stored.shape and bool(
-        np.isclose(values, stored, 1e-5, slack, equal_nan=True).all()
-    )
-
-
 def _name_of(code: Any) -> str:
-    if isinstance(code, Custom | FunctionPart):
-        code = code.function
+    if isinstance(code, FeatureFunction | FunctionPart):
+        code = code.frozen
     code = code.summary if isinstance(code, Applied) else code
     if isinstance(code, Part):
         return f"that makes {type(code).__name__}"
@@ -93,7 +90,7 @@ def without_code(estimator: TrainedStages) -> TrainedStages:
 
 
 def _record(estimator: TrainedStages, value: Any) -> Any:
-    if isinstance(value, Fitted):
+    if isinstance(value, ExternalStep):
         raise ModelError(
             f"The second stage is a {value.description}, which cannot be stored without pickle. Train with "
             "ts.regressors.Network() or Linear(), or with the default, to save it. Or pickle this estimator "
@@ -138,15 +135,16 @@ class _CodeFinder:
         self.faults: list[str] = []
 
     def restore(self, record: Any) -> Any:
+        stored = self._stored
         if isinstance(record, SummaryRecord):
-            return self._find(record, record.name, "summary", lambda item: _parts(item, record, self._stored))
+            return self._find(record, record.name, "summary", lambda item: _parts(item, record, stored))
         if isinstance(record, FeatureRecord):
-            return self._find(record, record.name, "features", lambda item: [_features(item, record)])
+            return self._find(record, record.name, "features", lambda item: [_features(item, record, stored)])
         if isinstance(record, ScoreRecord):
             name = "behind Score, from model.bind(...)"
             return self._find(record, name, "problem", lambda item: [ScorePart(Scores(item, record.anchors))])
         if isinstance(record, LossRecord) and self._given["loss"] is not None:
-            return self._find(record, record.name, "loss", lambda item: [resolve(item)])
+            return self._find(record, record.name, "loss", lambda item: [_loss(item, stored)])
         return record
 
     def _find(self, record: Any, name: str, option: str, build: Callable[[Any], list[Any]]) -> Any:
@@ -197,8 +195,14 @@ def _with_state(owner: Any, state: dict[str, Any]) -> Any:
     return owner
 
 
-def _features(item: Any, record: FeatureRecord) -> FeatureMap:
-    return _with_state(item, record.state) if isinstance(item, FeatureMap) else Custom(item)
+def _loss(item: Any, stored: TrainedStages) -> Loss:
+    return freeze_loss(resolve(item), _probes(stored).targets, stored.support.shapes)
+
+
+def _features(item: Any, record: FeatureRecord, stored: TrainedStages) -> FeatureMap:
+    if isinstance(item, FeatureMap):
+        return _with_state(item, record.state)
+    return FeatureFunction.of(item, _probes(stored).inputs)
 
 
 def _parts(item: Any, record: SummaryRecord, stored: TrainedStages) -> list[Any]:
@@ -211,8 +215,7 @@ def _parts(item: Any, record: SummaryRecord, stored: TrainedStages) -> list[Any]
 
 def _context(stored: TrainedStages) -> Context:
     """Enough for a summary to make its parts. What they fit here gives way to their recorded state."""
-    probes = stored.probes
-    assert probes is not None
+    probes = _probes(stored)
 
     def examples(count: int) -> tuple[np.ndarray, dict[str, np.ndarray]]:
         rows = np.arange(count) % len(next(iter(probes.data.values())))
