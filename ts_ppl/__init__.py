@@ -8,11 +8,15 @@ if TYPE_CHECKING:
     from ts_ppl._core.errors import DataError, FitError, ModelError, ReliabilityWarning
     from ts_ppl.batching.batch import Batch
     from ts_ppl.bounds import Bound, crlb
-    from ts_ppl.inference import Posterior, mle, nuts, posterior, weighted
+    from ts_ppl.inference.automatic import posterior
+    from ts_ppl.inference.importance import weighted
+    from ts_ppl.inference.mle import mle
+    from ts_ppl.inference.nuts import nuts
     from ts_ppl.matching import Match, match
     from ts_ppl.model.problem import Problem, simulator
     from ts_ppl.report import Assessment, Comparison, assess, compare
     from ts_ppl.results.estimate import Estimate
+    from ts_ppl.results.posterior import Posterior
     from ts_ppl.simulation import Simulations, simulate
     from ts_ppl.two_stage import Estimator, load, train
 
@@ -21,7 +25,11 @@ _HOMES = {
     "bounds": ("Bound", "crlb"),
     "_core.errors": ("DataError", "FitError", "ModelError", "ReliabilityWarning"),
     "results.estimate": ("Estimate",),
-    "inference": ("Posterior", "mle", "nuts", "posterior", "weighted"),
+    "results.posterior": ("Posterior",),
+    "inference.automatic": ("posterior",),
+    "inference.importance": ("weighted",),
+    "inference.mle": ("mle",),
+    "inference.nuts": ("nuts",),
     "matching": ("Match", "match"),
     "batching.batch": ("Batch",),
     "model.problem": ("Problem", "simulator"),

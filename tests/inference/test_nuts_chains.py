@@ -6,7 +6,7 @@ import pytest
 from inference_models import assert_matches, ceiling, flat_normal, squared
 
 import ts_ppl as ts
-from ts_ppl.inference import routes
+from ts_ppl.inference.importance import AdaptiveSampler
 
 
 @pytest.mark.parametrize(("centre", "spread"), [(0, 1), (1e9, 1), (1e-9, 1e-10)])
@@ -47,8 +47,8 @@ def test_divergences_are_retried_and_then_reported():
 
 
 def test_only_the_data_sets_whose_weights_fail_go_to_nuts(monkeypatch):
-    adapt = routes.adapt
-    monkeypatch.setattr(routes, "adapt", lambda *args, **kwargs: [None, *adapt(*args, **kwargs)[1:]])
+    run = AdaptiveSampler.run
+    monkeypatch.setattr(AdaptiveSampler, "run", lambda *args: [None, *list(run(*args))[1:]])
     y = np.random.default_rng(0).normal(size=(3, 50))
     result = ts.posterior(flat_normal.bind(y[0]).batch(y=y))
     assert result.method.tolist() == ["NUTS", "weighted", "weighted"]

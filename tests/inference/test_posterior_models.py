@@ -42,10 +42,10 @@ def test_small_samples_match_the_grid(seed):
 
 
 def test_heavy_ties_in_a_large_sample_match_the_grid_in_little_memory(monkeypatch):
-    from ts_ppl.inference import blocks
+    from ts_ppl.inference import evaluation
 
-    shapes, compiled = [], blocks._compiled
-    monkeypatch.setattr(blocks, "_compiled", lambda *a: shapes.append(found := compiled(*a)) or found)
+    shapes, compiled = [], evaluation._compiled
+    monkeypatch.setattr(evaluation, "_compiled", lambda *a: shapes.append(found := compiled(*a)) or found)
     y = np.ceil(lifetime_data(0, 130_000) / 6) * 6 - 3
     result = ts.weighted(lifetimes.bind(y), num_draws=256)
     assert_matches(result, *lifetimes_on_grid(y, (49, 51), (1.9, 2.1)))

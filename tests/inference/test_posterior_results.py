@@ -24,9 +24,10 @@ from inference_models import (
 from scipy import optimize, special, stats
 
 import ts_ppl as ts
-from ts_ppl.inference import blocks, routes
+from ts_ppl.inference import evaluation, solver
 
 Y = lifetime_data(0, 23)
+FACTOR = 1.0
 
 
 @pytest.fixture(scope="module")
@@ -132,6 +133,20 @@ def test_a_joint_loss(result, batch_size, within):
         assert abs(found[name] - value) < within * result.sd[name]
 
 
+def test_a_loss_is_read_afresh_and_an_equal_one_compiles_nothing(result, monkeypatch, caplog):
+    def minimiser():
+        return result.minimize(lambda e, t: (e["scale"] - FACTOR * t["scale"]) ** 2, steps=200)["scale"]
+
+    assert minimiser() == pytest.approx(result.mmse["scale"])
+    monkeypatch.setitem(globals(), "FACTOR", 1.1)
+    with jax.log_compiles():
+        assert minimiser() == pytest.approx(1.1 * result.mmse["scale"])
+        assert "Compiling" in caplog.text
+        caplog.clear()
+        assert minimiser() == pytest.approx(1.1 * result.mmse["scale"])
+    assert "Compiling" not in caplog.text
+
+
 def test_a_bounded_loss_picks_the_heavier_mode():
     found = ts.posterior(squared.bind(np.full(20, 4.0), 1.0))
     assert found.minimize(lambda e, t: -jnp.exp(-((e["m"] - t["m"]) ** 2) * 50))["m"] == pytest.approx(
@@ -192,9 +207,9 @@ def test_a_batch_has_its_own_covariates_and_compiles_once():
     x, y = x.reshape(9, 30, 2), y.reshape(9, 30)
     problem = regression.bind(x[0], y[0])
     ts.posterior(problem.batch(x=x[:2], y=y[:2]))
-    compiled = blocks._compiled.cache_info().misses
+    compiled = evaluation._compiled.cache_info().misses
     found = ts.posterior(problem.batch(x=x, y=y))
-    assert blocks._compiled.cache_info().misses == compiled
+    assert evaluation._compiled.cache_info().misses == compiled
     exact = np.linalg.solve(x.mT @ x + np.eye(2) / 9, x.mT @ y[..., None])[..., 0]
     assert (np.abs(found.mmse["beta"] - exact) < 0.02 * found.sd["beta"]).all()
 
@@ -202,7 +217,7 @@ def test_a_batch_has_its_own_covariates_and_compiles_once():
 def test_a_large_batch_keeps_fewer_draws_and_the_same_summaries(monkeypatch):
     batch = lifetimes.bind(Y).batch(y=lifetime_data(0, 4, 23))
     full = ts.posterior(batch)
-    monkeypatch.setattr(routes, "_KEPT_VALUES", 1)
+    monkeypatch.setattr(solver, "_KEPT_VALUES", 1)
     thin = ts.posterior(batch)
     assert thin.draws["scale"].shape == (4, 128)
     pd.testing.assert_frame_equal(thin.to_pandas(0.95), full.to_pandas(0.95))

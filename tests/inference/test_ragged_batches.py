@@ -13,8 +13,8 @@ from numpyro.infer.util import log_density as numpyro_log_density
 
 import ts_ppl as ts
 import ts_ppl.batching.group
-from ts_ppl.inference import blocks
-from ts_ppl.inference.target import log_density
+from ts_ppl.inference import evaluation
+from ts_ppl.inference.density import log_density
 
 SIZES = [9, 23, 12, 37, 10, 9, 30]
 
@@ -357,7 +357,7 @@ def test_a_mapped_file_is_not_copied(tmp_path):
 
 
 def test_the_accelerator_path_gives_the_same_answers(monkeypatch):
-    for module in (blocks, ts_ppl.batching.group):
+    for module in (evaluation, ts_ppl.batching.group):
         monkeypatch.setattr(module, "has_accelerator", lambda: True)
     model = ts.simulator(lambda y: observe(dist.Normal(numpyro.sample("m", dist.Normal(0, 2))), y))
     data = [np.arange(3.0), np.arange(6.0)]

@@ -6,7 +6,7 @@ from arviz_stats.base import array_stats
 from scipy import special
 
 from ts_ppl._jax.vectorise import map_points
-from ts_ppl.inference.smoothing import smoothed
+from ts_ppl.inference.psis import smoothed
 
 SPECIAL = np.array([0.0, 1.0, -1.0, 2.0, -2.0, 3.0, 0.5, -0.5, np.inf, np.nan])
 

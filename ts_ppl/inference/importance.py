@@ -1,141 +1,289 @@
-"""Importance sampling: from given draws, or from a proposal that adapts until its weights hold."""
+"""``weighted``: importance sampling, from a proposal that adapts or from draws that the user supplies."""
 
-from dataclasses import replace
+import importlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ts_ppl.inference.modes import INCOMPLETE, Modes
-from ts_ppl.inference.proposal import Mixture, normalised, standard_draws
-from ts_ppl.inference.sample import Sample
-from ts_ppl.inference.smoothing import smoothed
-from ts_ppl.inference.target import Target
+from ts_ppl._core.arrays import as_numbers
+from ts_ppl._core.domain import Domain
+from ts_ppl._core.errors import DataError
+from ts_ppl._core.labels import flatten
+from ts_ppl._core.limits import require_count
+from ts_ppl._core.seeds import Seed, generator
+from ts_ppl.batching.batch import Batch, Group, as_batch
+from ts_ppl.inference import psis
+from ts_ppl.inference.density import LogDensity, site_shapes
+from ts_ppl.inference.proposal import StudentMixture, normalised, standard_draws
+from ts_ppl.inference.search.modes import INCOMPLETE, MOST_SEARCHED, Modes, modes_or_starts
+from ts_ppl.inference.search.starts import compile_search, drawable_sites, prior_points
+from ts_ppl.inference.solver import (
+    MOST_DRAWS,
+    Solver,
+    draw_width,
+    map_overlapped,
+    require_dimension,
+    require_room_for_draws,
+    runs_of,
+    thinned_for,
+)
+from ts_ppl.model.obstacles import likelihood_obstacle
+from ts_ppl.model.problem import Problem
+from ts_ppl.results.posterior import Posterior
+from ts_ppl.results.sample import Sample
 
-METHOD = "weighted"
+DEFAULT_DRAWS = 4096
+_METHOD = "weighted"
 _WORST_K = 0.7
 _LEAST_ESS = 100
 # Pareto k ignores the scale of the tail, so it can be large where no weight is over a few times the usual.
 _EVEN = 5
 
 
-@np.errstate(invalid="ignore")
-def weigh(
-    target: Target,
-    members: np.ndarray,
-    points: np.ndarray,
-    values: np.ndarray,
-    log_weights: np.ndarray,
+def weighted(
+    problem: Problem | Batch,
     *,
-    given: bool,
-) -> list[Sample | None]:
-    """Each member's sample with its diagnostics; None if no draw is possible.
+    draws: Mapping[str, Any] | None = None,
+    num_draws: int | None = None,
+    seed: Seed = 0,
+) -> Posterior:
+    """The posterior from likelihood-weighted draws. It needs no gradient.
 
-    The weights of ``given`` draws are left as they are, not smoothed.
+    Args:
+        problem: One problem, or a batch.
+        draws: Arrays of shape ``(number of draws, *site shape)`` that stand in for the prior. Latent sites
+            left out are drawn from the model's priors. Without it, draws come from a proposal that starts at
+            the posterior's modes and adapts until its weights hold.
+        num_draws: The number of weighted draws. By default all of ``draws``, or 2,048 to 16,384 as needed.
+        seed: An int or a JAX key.
     """
-    raw = normalised(log_weights.T).T
-    weights, pareto_k = smoothed(raw)
-    for i in np.flatnonzero(np.isinf(log_weights.min(1)) & np.isfinite(raw[:, 0])).tolist():
-        possible = np.isfinite(log_weights[i])  # the tail is a share of these draws alone
+    rng = generator(seed)
+    if num_draws is not None:
+        require_count("num_draws", num_draws, 32 if draws is None else 1, MOST_DRAWS)
+    if draws is not None:
+        return Posterior(*_prior_draws_solver(problem, draws, num_draws, rng).run(problem))
+    require_room_for_draws(problem, num_draws or DEFAULT_DRAWS)
+
+    def solve(group: Group, members: np.ndarray) -> Iterator[Sample | None]:
+        require_dimension(group.problem, MOST_SEARCHED, "ts.weighted")
+        density = LogDensity(group)
+        if density.uses_gradient and likelihood_obstacle(group.problem, gradient=True):
+            density = replace(density, differentiable=False)
+        prepare_sampling(density)
+        modes = modes_or_starts(density, members, rng)
+        sampler = AdaptiveSampler(problem, density, num_draws, patience=5, remedy="Try ts.nuts.")
+        return (thinned_for(problem, sample) for sample in sampler.run(members, modes, rng))
+
+    return Posterior(*Solver(_METHOD, solve, needs_gradient=False).run(problem))
+
+
+def prepare_sampling(density: LogDensity) -> None:
+    """Start compiling the search, and meanwhile load the library for draws and diagnostics, which is slow."""
+    compile_search(density if density.dimension <= MOST_SEARCHED else replace(density, differentiable=False))
+    importlib.import_module("scipy.stats")
+
+
+class _WeightedDraws(NamedTuple):
+    members: np.ndarray  # (P,)
+    points: np.ndarray  # (P, S, dimension)
+    values: np.ndarray  # (P, S, entries)
+    log_weights: np.ndarray  # (P, S)
+
+
+@np.errstate(invalid="ignore")
+def _samples(density: LogDensity, draws: _WeightedDraws, remedy: str, *, smooth: bool) -> list[Sample | None]:
+    """Each member's sample with its diagnostics; None if no draw is possible. ``remedy`` ends any reason."""
+    raw = normalised(draws.log_weights.T).T
+    weights, pareto_k = psis.smoothed(raw)
+    for i in np.flatnonzero(np.isinf(draws.log_weights.min(1)) & np.isfinite(raw[:, 0])).tolist():
+        possible = np.isfinite(draws.log_weights[i])  # the tail is a share of these draws alone
         weights[i] = 0.0
-        (weights[i, possible],), (pareto_k[i],) = smoothed(raw[None, i, possible])
-    weights = raw if given else weights
+        (weights[i, possible],), (pareto_k[i],) = psis.smoothed(raw[None, i, possible])
+    weights = weights if smooth else raw
     # Smoothing can hide the one large weight that shows a missed region, so the raw weights are judged too.
     sizes = 1 / np.maximum(np.vecdot(raw, raw), np.vecdot(weights, weights))
     samples: list[Sample | None] = []
     for i, (ess, k, largest) in enumerate(np.column_stack([sizes, pareto_k, raw.max(1)]).tolist()):
-        reason = ""
+        fault = ""
         if ess < _LEAST_ESS:
-            reason = (
+            fault = (
                 f"The weights have collapsed: {raw.shape[1]:,} draws are worth {ess:.1f} independent ones."
             )
         elif k > _WORST_K and largest * ess > _EVEN:
-            reason = f"A few draws carry too much of the weight (Pareto k is {k:.2f}, above {_WORST_K})."
-        if reason:
-            reason += (
-                " Pass more draws, or leave out draws= so that they adapt." if given else " Try ts.nuts."
-            )
-        arrays = points[i] if given else points[i].copy(), values[i].copy(), weights[i].copy()
-        sample = Sample(
-            target, members[i], METHOD, *arrays, ess, {"pareto_k": k, "largest_weight": largest}, reason
-        )
+            fault = f"A few draws carry too much of the weight (Pareto k is {k:.2f}, above {_WORST_K})."
+        # Copies free the arrays of the whole run. Points that all the members share stay shared.
+        points = draws.points[i].copy() if draws.points.strides[0] else draws.points[i]
+        arrays = points, draws.values[i].copy(), weights[i].copy()
+        diagnostics, reason = {"pareto_k": k, "largest_weight": largest}, _with_remedy(fault, remedy)
+        sample = Sample(density, draws.members[i], _METHOD, *arrays, ess, diagnostics, reason)
         samples.append(sample if ess > 0 else None)
     return samples
 
 
-def _quality(sample: Sample) -> tuple[bool, float]:
-    return not sample.reason, sample.ess
+def _with_remedy(fault: str, remedy: str) -> str:
+    return f"{fault} {remedy}" if fault and remedy else fault
 
 
-def adapt(
-    target: Target,
-    members: np.ndarray,
-    modes: list[Modes],
-    num_draws: int | None,
-    rng: np.random.Generator,
-    patience: int,
-    thrifty: bool,
-) -> list[Sample | None]:
-    """A sample for each member, from proposals that start at its modes; None if every draw is impossible.
+@dataclass(frozen=True, eq=False)
+class AdaptiveSampler:
+    """Rounds of fresh draws, from a proposal that starts at the modes and is refitted to the weights.
 
-    Each round's draws are fresh and are weighted on their own. A member stops when its weights are good, or
-    when ``patience`` rounds have brought no progress. A ``thrifty`` run starts with half as many draws.
+    Attributes:
+        source: The whole job, of which ``density`` covers a group.
+        num_draws: In each round. By default it grows with the rounds.
+        patience: A member stops when its weights are good, or after this many rounds without progress.
+        remedy: What to tell the user if the weights fail.
     """
-    proposals = {i: Mixture.around(found) for i, found in enumerate(modes) if found.possible}
-    best: list[Sample | None] = [None] * len(members)
-    idle = np.zeros(len(members), int)
-    for number in range(4 * patience):
-        if not proposals:
-            break
-        count = num_draws or (2048 if thrifty and target.dimension <= 4 else 4096) * 2 ** min(number // 2, 2)
-        standard, pending = standard_draws(count, target.dimension, rng), list(proposals)
-        share = max(2**18 // (count * target.dimension), 1)
-        for part in (pending[start : start + share] for start in range(0, len(pending), share)):
-            with np.errstate(all="ignore"):
-                points, log_proposal = map(
-                    np.stack, zip(*(proposals[i].draw(*standard) for i in part), strict=True)
-                )
-                heights, values = target.with_values(members[part], points)
-                log_weights = np.where(np.isfinite(log_proposal), heights - log_proposal, -np.inf)
-            samples = weigh(target, members[part], points, values, log_weights, given=False)
-            for row, (i, sample) in enumerate(zip(part, samples, strict=True)):
-                proposal, old = proposals.pop(i), best[i]
-                if sample is None:
-                    continue
-                best[i] = sample
-                idle[i] = 0 if old is None or sample.ess > 1.2 * old.ess else idle[i] + 1
-                if _is_good(sample, number):
-                    continue
-                if old is not None and _quality(old) > _quality(sample) and not _contradicts(sample, old):
-                    best[i] = old
-                if idle[i] < patience and np.abs(proposal.frames).max() < 1e100:
-                    with np.errstate(all="ignore"):
-                        proposals[i] = proposal.adapted(points[row], log_weights[row])
-    return [sample and _judged(sample, found, num_draws) for sample, found in zip(best, modes, strict=True)]
+
+    source: Problem | Batch
+    density: LogDensity
+    num_draws: int | None
+    patience: int
+    remedy: str = ""
+
+    def run(
+        self, members: np.ndarray, modes: list[Modes], rng: np.random.Generator
+    ) -> Iterator[Sample | None]:
+        """A sample for each member; None if every draw is impossible. Few are held at a time."""
+
+        def sample(rows: np.ndarray, rng: np.random.Generator) -> list[Sample | None]:
+            return self._adapt(members[rows], [modes[row] for row in rows], rng)
+
+        held = (self.num_draws or DEFAULT_DRAWS) * draw_width(self.density.problem)
+        return map_overlapped(sample, np.arange(len(members)), 2**21 // held, rng)
+
+    def _adapt(
+        self, members: np.ndarray, modes: list[Modes], rng: np.random.Generator
+    ) -> list[Sample | None]:
+        proposals = {i: StudentMixture.around(each) for i, each in enumerate(modes) if each.possible}
+        best: list[Sample | None] = [None] * len(members)
+        idle, dimension = np.zeros(len(members), int), self.density.dimension
+        for number in range(4 * self.patience):
+            if not proposals:
+                break
+            count = self._draws_in_round(number)
+            standard = standard_draws(count, dimension, rng)
+            for part in runs_of(np.array(list(proposals)), 2**18 // (count * dimension)):
+                draws = self._draw(members[part], [proposals[i] for i in part], standard)
+                samples = _samples(self.density, draws, self.remedy, smooth=True)
+                for row, (i, sample) in enumerate(zip(part.tolist(), samples, strict=True)):
+                    proposal, old = proposals.pop(i), best[i]
+                    if sample is None:
+                        continue
+                    good = _is_good(sample, number)
+                    best[i] = sample if good or old is None or _supersedes(sample, old) else old
+                    idle[i] = 0 if old is None or sample.ess > 1.2 * old.ess else idle[i] + 1
+                    if not good and idle[i] < self.patience and np.abs(proposal.scales).max() < 1e100:
+                        proposals[i] = proposal.adapted(draws.points[row], draws.log_weights[row])
+        return [sample and self._judged(sample, each) for sample, each in zip(best, modes, strict=True)]
+
+    def _draws_in_round(self, number: int) -> int:
+        # In a small job most of the time goes on setting up, so more draws cost little.
+        count = len(self.source) if isinstance(self.source, Batch) else 1
+        size = sum(site.size for site in self.density.problem.program.of_kind("data"))
+        halved = (count > 1000 or count * size > 2**18) and self.density.dimension <= 4
+        return self.num_draws or (DEFAULT_DRAWS // 2 if halved else DEFAULT_DRAWS) * 2 ** min(number // 2, 2)
+
+    @np.errstate(all="ignore")
+    def _draw(
+        self, members: np.ndarray, proposals: list[StudentMixture], standard: tuple[np.ndarray, np.ndarray]
+    ) -> _WeightedDraws:
+        points, log_proposal = map(np.stack, zip(*(each.draw(*standard) for each in proposals), strict=True))
+        log_posterior, values = self.density.with_values(members, points)
+        log_weights = np.where(np.isfinite(log_proposal), log_posterior - log_proposal, -np.inf)
+        return _WeightedDraws(members, points, values, log_weights)
+
+    def _judged(self, sample: Sample, modes: Modes) -> Sample:
+        reason = sample.reason
+        if not modes.complete:
+            reason = INCOMPLETE
+        elif not len(modes.maxima):
+            reason = (
+                "The density has no mode, as in the funnel of a hierarchy, whose neck weighted draws miss. "
+                "Use a non-centred form, and check that the posterior is proper."
+            )
+        elif not reason and not self.num_draws and sample.ess < 4 * _LEAST_ESS:
+            fault = f"The proposal fits poorly: its draws are worth only {sample.ess:.0f}."
+            reason = _with_remedy(fault, self.remedy)
+        return replace(
+            sample, reason=reason, diagnostics=sample.diagnostics | {"modes": modes.num_substantial}
+        )
 
 
 def _is_good(sample: Sample, number: int) -> bool:
     """Stricter than reliable, since a round is cheap. Later rounds have more draws and settle for less."""
-    count, found = len(sample.weights), sample.diagnostics
+    count, largest = len(sample.weights), sample.diagnostics["largest_weight"]
     enough = sample.ess > (0.5 if number < 2 else 0.2) * count
-    tame = not found["pareto_k"] > 0.6 or (number >= 3 and found["largest_weight"] * sample.ess < _EVEN)
-    return enough and tame and found["largest_weight"] < max(0.01, 10 / count)
+    tame = not sample.diagnostics["pareto_k"] > 0.6 or (number >= 3 and largest * sample.ess < _EVEN)
+    return enough and tame and largest < max(0.01, 10 / count)
 
 
-def _contradicts(new: Sample, old: Sample) -> bool:
-    """Has the new round found mass that the old one missed?"""
-    with np.errstate(all="ignore"):
-        gap = np.abs(new.moments[0] - old.moments[0]) / old.moments[1]
+@np.errstate(all="ignore")
+def _supersedes(new: Sample, old: Sample) -> bool:
+    """Is the new round as good as the old one, or has it found mass that the old one missed?"""
+    if (not new.reason, new.ess) >= (not old.reason, old.ess):
+        return True
+    gap = np.abs(new.moments[0] - old.moments[0]) / old.moments[1]
     return bool((gap > 4 * np.sqrt(1 / new.ess + 1 / old.ess)).any())
 
 
-def _judged(sample: Sample, modes: Modes, num_draws: int | None) -> Sample:
-    reason = sample.reason
-    if not modes.complete:
-        reason = INCOMPLETE
-    elif not len(modes.peaks):
-        reason = (
-            "The density has no mode, as in the funnel of a hierarchy, whose neck weighted draws miss. "
-            "Use a non-centred form, and check that the posterior is proper."
+def _prior_draws_solver(
+    source: Problem | Batch, draws: Mapping[str, Any], num_draws: int | None, rng: np.random.Generator
+) -> Solver[Sample]:
+    """Weights the user's draws by the likelihood alone. Sites without draws come from their priors."""
+    problem, groups, *_ = as_batch(source)
+    checked = _checked_draws(groups[0].problem if groups else problem, draws)
+    arrays = {name: array[:num_draws] for name, array in checked.items()}
+    count = len(next(iter(arrays.values())))
+    require_room_for_draws(source, count)
+
+    def solve(group: Group, members: np.ndarray) -> list[Sample | None]:
+        likelihood, program = LogDensity(group, with_prior=False, unconstrained=False), group.problem.program
+        if arrays.keys() == program.free_slices.keys():
+            shared = flatten(arrays, site_shapes(program, program.free_slices))
+            points = np.broadcast_to(shared, (len(members), *shared.shape))
+        else:
+            points = prior_points(likelihood, members, count, rng, arrays)
+        log_weights, values = likelihood.with_values(members, points)
+        remedy = "Pass more draws, or leave out draws= so that they adapt."
+        samples = _samples(
+            likelihood, _WeightedDraws(members, points, values, log_weights), remedy, smooth=False
         )
-    elif not reason and not num_draws and sample.ess < 4 * _LEAST_ESS:
-        reason = f"The proposal fits poorly: its draws are worth only {sample.ess:.0f}. Try ts.nuts."
-    return replace(sample, reason=reason, diagnostics=sample.diagnostics | {"modes": modes.substantial})
+        return [thinned_for(source, sample) for sample in samples]
+
+    return Solver(_METHOD, solve, needs_gradient=False, most_members=256, draws_held=count)
+
+
+def _checked_draws(problem: Problem, draws: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    """The draws of the latent sites in ``draws``, as float arrays."""
+    latents = [site.name for site in problem.program.latents]
+    if not hasattr(draws, "keys"):
+        raise DataError(f"draws= takes a dict of arrays by site, from {latents}, not {type(draws).__name__}.")
+    arrays = {}
+    for name in list(draws.keys()):
+        if name not in problem.sites:
+            raise DataError(f"draws= names {name!r}, which is no site. Choose from {latents}.")
+        site = problem.sites[name]
+        if name not in latents:
+            if site.kind == "deterministic" and (absent := sorted(site.parents & set(latents) - set(draws))):
+                raise DataError(f"Site {name!r} is derived, so it cannot be held. Pass draws of {absent}.")
+            continue
+        if site.discrete:
+            raise DataError(
+                f"Site {name!r} is discrete, so it is summed over its prior. Leave it out of draws=."
+            )
+        array = as_numbers(draws[name])
+        if array is None or not array.ndim or array.shape[1:] != site.shape or not len(array):
+            got = "values that are not numbers" if array is None else f"shape {array.shape}"
+            wanted = ", ".join(["number of draws", *map(str, site.shape)])
+            raise DataError(f"Site {name!r}: draws= needs an array of shape ({wanted}), but got {got}.")
+        Domain().require(name, array)
+        arrays[name] = array.astype(float)
+    counts = {name: len(array) for name, array in arrays.items()}
+    if len(set(counts.values())) != 1:
+        raise DataError(f"draws= needs equally many draws for one or more of {latents}, not {counts}.")
+    if missing := [n for n in latents if n not in arrays and n not in drawable_sites(problem.program)]:
+        raise DataError(f"Site {missing[0]!r} has no prior to draw from. Add it to draws=.")
+    return arrays

@@ -1,4 +1,4 @@
-"""The proposal for importance sampling: a mixture of Student t laws in unconstrained space."""
+"""The proposal for importance sampling: a mixture of Student t distributions in unconstrained space."""
 
 import math
 from dataclasses import dataclass
@@ -6,12 +6,12 @@ from functools import cached_property
 
 import numpy as np
 
-from ts_ppl.inference.modes import Modes
+from ts_ppl.inference.search.modes import Modes
 
 _MOST_COMPONENTS = 24
 
 
-def _freedom(dimension: int) -> float:
+def _degrees_of_freedom(dimension: int) -> float:
     """Heavy tails cost more of the effective size in many dimensions, so they are lighter there."""
     return 4.0 + dimension / 2
 
@@ -25,7 +25,7 @@ def standard_draws(count: int, dimension: int, rng: np.random.Generator) -> tupl
     from scipy.stats import qmc
 
     levels = qmc.Sobol(dimension + 1, rng=rng).random_base2(math.ceil(math.log2(count)))[:count] + 2.0**-31
-    freedom = _freedom(dimension)
+    freedom = _degrees_of_freedom(dimension)
     draws = ndtri(levels[:, 1:]) * np.sqrt(freedom / chdtri(freedom, levels[:, :1]))
     return np.asfortranarray(draws), -(freedom + dimension) / 2 * np.log1p((draws**2).sum(1) / freedom)
 
@@ -51,55 +51,56 @@ def _tempered(log_weights: np.ndarray, size: float) -> np.ndarray:
 
 
 @dataclass(frozen=True, eq=False)
-class Mixture:
-    """``shares`` (K,), ``centres`` (K, d), and ``frames`` (K, d, d), the roots of the scale matrices."""
+class StudentMixture:
+    """``shares`` (K,), ``centres`` (K, d), and ``scales`` (K, d, d), the roots of the scale matrices."""
 
     shares: np.ndarray
     centres: np.ndarray
-    frames: np.ndarray
+    scales: np.ndarray
 
     @classmethod
-    def around(cls, modes: Modes) -> "Mixture":
+    def around(cls, modes: Modes) -> "StudentMixture":
         # The root evens out the shares: a light mode far away matters more to the mean than its mass says.
-        shares = normalised(modes.log_masses / 2) if len(modes.peaks) > 1 else np.ones(1)
-        return cls(shares, modes.anchors.points, modes.anchors.frames)
+        shares = normalised(modes.log_masses / 2) if len(modes.maxima) > 1 else np.ones(1)
+        return cls(shares, modes.centres.points, modes.centres.scales)
 
     @cached_property
     def _inverses(self) -> np.ndarray:
-        return np.linalg.inv(self.frames)
+        return np.linalg.inv(self.scales)
 
     def _terms(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each component's log density times its share, up to a constant, and squared distance: (K, S)."""
         dimension, columns = points.shape[1], np.ascontiguousarray(points.T)
-        freedom = _freedom(dimension)
+        freedom = _degrees_of_freedom(dimension)
         pairs = zip(self._inverses, self.centres, strict=True)
         squares = np.stack([np.square(inverse @ (columns - c[:, None])).sum(0) for inverse, c in pairs])
-        heights = np.log(self.shares) - np.linalg.slogdet(self.frames)[1]
-        return heights[:, None] - (freedom + dimension) / 2 * np.log(1 + squares / freedom), squares
+        log_factors = np.log(self.shares) - np.linalg.slogdet(self.scales)[1]
+        return log_factors[:, None] - (freedom + dimension) / 2 * np.log(1 + squares / freedom), squares
 
     def draw(self, standard: np.ndarray, log_density: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Points (S, d) and their log density up to a constant, from standard draws and theirs."""
         if len(self.shares) == 1:
-            return (self.frames[0] @ standard.T + self.centres.T).T, log_density
+            return (self.scales[0] @ standard.T + self.centres.T).T, log_density
         counts = np.diff(np.round(np.cumsum(self.shares) * len(standard)).astype(int), prepend=0)
         used = counts > 0
-        actual = Mixture(counts[used] / len(standard), self.centres[used], self.frames[used])
+        actual = StudentMixture(counts[used] / len(standard), self.centres[used], self.scales[used])
         parts = np.split(standard, np.cumsum(counts[used])[:-1])
         points = np.concatenate(
-            [c + z @ f.T for c, f, z in zip(actual.centres, actual.frames, parts, strict=True)]
+            [c + z @ s.T for c, s, z in zip(actual.centres, actual.scales, parts, strict=True)]
         )
         terms = actual._terms(points)[0]
         top = terms.max(0)
         return points, top if len(terms) == 1 else top + np.log(np.exp(terms - top).sum(0))
 
-    def adapted(self, points: np.ndarray, log_weights: np.ndarray) -> "Mixture":
+    @np.errstate(all="ignore")
+    def adapted(self, points: np.ndarray, log_weights: np.ndarray) -> "StudentMixture":
         """A mixture nearer to the weighted points, with new components where the weights are largest."""
         possible = np.isfinite(log_weights)
         points, log_weights = points[possible], log_weights[possible]
         dimension = points.shape[1]
         weights = _tempered(log_weights, min(20 * (dimension + 2), len(points) / 4))
         size = 1 / (weights**2).sum()
-        # Each component needs enough effective draws for its own scale matrix.
+        # Each component needs enough effective draws to fit its scale matrix.
         room = min(int(size / (4 * (dimension + 2))), _MOST_COMPONENTS) - len(self.shares)
         mixture = self._seeded(points, weights, min(room, 3)) if room > 0 else self
         # Squaring a little leans the fit towards the heavy weights, which is where the variance comes from.
@@ -109,35 +110,35 @@ class Mixture:
             mixture = mixture._refitted(points[kept], weights[kept] / weights[kept].sum())
         return mixture
 
-    def _seeded(self, points: np.ndarray, weights: np.ndarray, count: int) -> "Mixture":
+    def _seeded(self, points: np.ndarray, weights: np.ndarray, count: int) -> "StudentMixture":
         mixture = self
         for _ in range(count):
             terms, squares = mixture._terms(points)
             new = np.argmax(weights * np.minimum(squares.min(0), 4 * points.shape[1]))
-            mixture = Mixture(
+            mixture = StudentMixture(
                 np.append(0.9 * mixture.shares, 0.1),
                 np.concatenate([mixture.centres, points[None, new]]),
-                np.concatenate([mixture.frames, mixture.frames[None, terms[:, new].argmax()]]),
+                np.concatenate([mixture.scales, mixture.scales[None, terms[:, new].argmax()]]),
             )
         return mixture
 
-    def _refitted(self, points: np.ndarray, weights: np.ndarray) -> "Mixture":
+    def _refitted(self, points: np.ndarray, weights: np.ndarray) -> "StudentMixture":
         """One weighted EM step, shrunk towards the present components where they have few draws."""
         dimension = points.shape[1]
-        freedom = _freedom(dimension)
+        freedom = _degrees_of_freedom(dimension)
         terms, squares = self._terms(points)
-        owned = normalised(terms) * weights
-        masses = owned.sum(1) + 1e-100
-        sizes = masses**2 / ((owned**2).sum(1) + 1e-200)
-        pull = owned / masses[:, None] * (freedom + dimension) / (freedom + squares)
-        centres, frames = self.centres.copy(), self.frames.copy()
+        responsibilities = normalised(terms) * weights
+        masses = responsibilities.sum(1) + 1e-100
+        sizes = masses**2 / ((responsibilities**2).sum(1) + 1e-200)
+        em_weights = responsibilities / masses[:, None] * (freedom + dimension) / (freedom + squares)
+        centres, scales = self.centres.copy(), self.scales.copy()
         for k, trust in enumerate(sizes / (sizes + dimension + 2)):
-            # In the component's own frame, so that very unequal scales do not spoil the factorisation.
+            # In the component's coordinates, so that very unequal scales do not spoil the factorisation.
             local = (points - self.centres[k]) @ self._inverses[k].T
-            shift = trust * pull[k] @ local / (pull[k].sum() + 1e-100)
+            shift = trust * em_weights[k] @ local / (em_weights[k].sum() + 1e-100)
             local -= shift
-            scatter = 1.1 * (local.T * pull[k]) @ local
-            centres[k] += frames[k] @ shift
-            frames[k] = frames[k] @ np.linalg.cholesky(trust * scatter + (1 - trust) * np.eye(dimension))
+            scatter = 1.1 * (local.T * em_weights[k]) @ local
+            centres[k] += scales[k] @ shift
+            scales[k] = scales[k] @ np.linalg.cholesky(trust * scatter + (1 - trust) * np.eye(dimension))
         # No component is dropped: it may be all that covers a mode.
-        return Mixture(0.9 * masses / masses.sum() + 0.1 / len(masses), centres, frames)
+        return StudentMixture(0.9 * masses / masses.sum() + 0.1 / len(masses), centres, scales)

@@ -16,12 +16,16 @@ from ts_ppl._core.progress import progress
 from ts_ppl._core.seeds import Seed, generator
 from ts_ppl.bounds import Bound, crlb
 from ts_ppl.bounds.regularity import require_regular
-from ts_ppl.inference import Posterior, mle, nuts, posterior, weighted
+from ts_ppl.inference.automatic import posterior
+from ts_ppl.inference.importance import weighted
+from ts_ppl.inference.mle import mle
+from ts_ppl.inference.nuts import nuts
 from ts_ppl.model.problem import Problem
 from ts_ppl.report import display, predictive
 from ts_ppl.report.outcomes import MEDIAN, Runner, doubt, rows
 from ts_ppl.report.trials import DEFAULT_LABEL, labelled
 from ts_ppl.report.verdict import Finding, findings
+from ts_ppl.results.posterior import Posterior
 from ts_ppl.two_stage import train
 
 if TYPE_CHECKING:

@@ -9,10 +9,10 @@ import pandas as pd
 
 from ts_ppl._core.errors import ModelError
 from ts_ppl._core.seeds import key_words
-from ts_ppl.inference import Posterior
 from ts_ppl.model.obstacles import simulation_obstacles
 from ts_ppl.model.problem import Problem
 from ts_ppl.model.program import Program
+from ts_ppl.results.posterior import Posterior
 from ts_ppl.simulation.sampler import Sampler
 
 Values = dict[str, np.ndarray]

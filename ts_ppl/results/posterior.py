@@ -12,11 +12,10 @@ from ts_ppl import losses
 from ts_ppl._core.labels import unflatten
 from ts_ppl._core.limits import require_probability
 from ts_ppl._core.seeds import Seed, generator
-from ts_ppl.inference.sample import Sample
-from ts_ppl.inference.target import target_shapes
 from ts_ppl.model.problem import Problem
 from ts_ppl.results.display import Printable, Printout, parameter_table
 from ts_ppl.results.estimate import Intervals
+from ts_ppl.results.sample import Sample, target_shapes
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -26,7 +25,7 @@ if TYPE_CHECKING:
 class Posterior(Printable):
     """The posterior of a problem's targets, as weighted draws.
 
-    Estimates are dicts of arrays in each site's own shape. For a batch everything gains a leading axis, in
+    Estimates are dicts of arrays in each site's shape. For a batch everything gains a leading axis, in
     the order of ``labels``, and a data set that could not be used has NaN results.
     """
 
@@ -47,10 +46,11 @@ class Posterior(Printable):
         return unflatten(self._each(read, np.full((*leading, entries), np.nan)), target_shapes(self.problem))
 
     def _quantiles(self, *levels: float) -> list[dict[str, np.ndarray]]:
-        found = self._by_site(lambda sample: sample.quantiles(list(levels)), len(levels))
+        stacked = self._by_site(lambda sample: sample.quantiles(list(levels)), len(levels))
         axis = int(self.labels is not None)
         return [
-            {name: np.asarray(each.take(i, axis)) for name, each in found.items()} for i in range(len(levels))
+            {name: np.asarray(each.take(i, axis)) for name, each in stacked.items()}
+            for i in range(len(levels))
         ]
 
     @cached_property
@@ -87,12 +87,12 @@ class Posterior(Printable):
 
     @cached_property
     def method(self) -> Any:
-        """The route taken: ``"weighted"`` or ``"NUTS"``; in a batch also ``"invalid"``."""
+        """The method used: ``"weighted"`` or ``"NUTS"``; in a batch also ``"invalid"``."""
         return self._each(lambda sample: sample.method, "invalid")
 
     @cached_property
     def diagnostics(self) -> dict[str, Any]:
-        """The diagnostics of the route taken. In a batch those of another route are NaN.
+        """The diagnostics of the method used. In a batch those of another method are NaN.
 
         Weights have ``pareto_k`` and ``largest_weight``. NUTS has ``r_hat``, ``ess_tail``, ``divergences``,
         ``bfmi`` and ``target_accept_prob``. ``modes`` counts the modes found that have at least a thousandth
@@ -140,7 +140,7 @@ class Posterior(Printable):
             steps: The number of gradient steps.
             seed: For the stochastic steps.
         """
-        from ts_ppl.inference.decision import Decision
+        from ts_ppl.results.decision import Decision
 
         loss = losses.resolve(loss)
         if isinstance(loss, losses.Squared):
@@ -165,7 +165,7 @@ class Posterior(Printable):
         ``log_likelihood=True`` adds each observation's log-likelihood at each draw, which LOO needs. A batch
         gains the dimension ``dataset``.
         """
-        from ts_ppl.inference.datatree import to_datatree
+        from ts_ppl.results.datatree import to_datatree
 
         return to_datatree(self.problem, self.labels, self.samples, log_likelihood)
 
@@ -174,11 +174,11 @@ class Posterior(Printable):
             verdict = "Reliable." if self.reliable else f"Not reliable. {self.reason}"
             checks = ", ".join(f"{name} {value:.4g}" for name, value in self.diagnostics.items())
             return f"Posterior ({self.method}), with 90% intervals. {verdict}\ness {self.ess:,.0f}, {checks}"
-        routes = ", ".join(
+        methods = ", ".join(
             f"{count:,} {name}" for name, count in pd.Series(self.method).value_counts().items()
         )
         return (
-            f"Posteriors for {len(self.labels):,} data sets ({routes}), with 90% intervals. "
+            f"Posteriors for {len(self.labels):,} data sets ({methods}), with 90% intervals. "
             f"{self.reliable.sum():,} are reliable."
         )
 

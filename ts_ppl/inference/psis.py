@@ -9,7 +9,7 @@ _PRIOR_DRAWS = 10  # the shape is shrunk towards one half, as if by this many dr
 
 
 def _fitted(excess: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The shape and the scale of a generalised Pareto law for each sorted row (Zhang and Stephens, 2009)."""
+    """The shape and the scale of a generalised Pareto fit to each sorted row (Zhang and Stephens, 2009)."""
     count = excess.shape[1]
     grid = 30 + int(count**0.5)
     quartile = excess[:, int(count / 4 - 0.5), None]

@@ -2,14 +2,32 @@
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
+from typing import Protocol
 
 import numpy as np
 
-from ts_ppl.inference.target import Target
+from ts_ppl._core.labels import Shapes
+from ts_ppl.batching.batch import Group
+from ts_ppl.model.problem import Problem
 
 # The usual intervals are worked out from all the draws before any are dropped.
 _PROBS = (0.0, 0.5, 0.68, 0.8, 0.89, 0.9, 0.94, 0.95, 0.98, 0.99)
 _LEVELS = sorted({round((1 + sign * prob) / 2, 12) for prob in _PROBS for sign in (-1, 1)})
+
+
+def target_shapes(problem: Problem) -> Shapes:
+    """The sites that a result reports, in the order of their entries."""
+    return {name: problem.sites[name].shape for name in problem.targets}
+
+
+class GroupLikelihood(Protocol):
+    """What the exports need from the method that made a sample."""
+
+    @property
+    def group(self) -> Group: ...
+
+    def pointwise(self, name: str, members: np.ndarray, points: np.ndarray) -> np.ndarray:
+        """The log-likelihood (P, M, *observations) at one data site, for ``points`` (P, M, dimension)."""
 
 
 @lru_cache(maxsize=8)
@@ -19,18 +37,18 @@ def _shuffled(count: int) -> np.ndarray:
 
 @dataclass(frozen=True, eq=False)
 class Sample:
-    """Draws for the data set at position ``member`` in the target's group.
+    """Draws for the data set at position ``member`` in the likelihood's group.
 
     Attributes:
-        points: Where the target was evaluated, (S, dimension).
-        values: The reported sites' entries side by side, (S, entries).
+        points: Where the likelihood was evaluated, (S, dimension).
+        values: The targets' entries side by side, (S, entries).
         weights: They sum to one, (S,).
         reason: Why the sample is not reliable; empty if it is.
         chains: For Markov chains, how many lie one after another in the draws; otherwise 0.
-        stats: The sampler's own record of each draw.
+        stats: The sampler's record of each draw.
     """
 
-    target: Target
+    likelihood: GroupLikelihood
     member: int
     method: str
     points: np.ndarray
@@ -41,36 +59,52 @@ class Sample:
     reason: str = ""
     chains: int = 0
     stats: dict[str, np.ndarray] = field(default_factory=dict)
-    known: dict[float, np.ndarray] = field(default_factory=dict)  # quantiles by level
+    stored_quantiles: dict[float, np.ndarray] = field(
+        default_factory=dict
+    )  # by level, from before any thinning
 
     @cached_property
     def moments(self) -> tuple[np.ndarray, np.ndarray]:
         """The mean and the standard deviation of each entry."""
         # Impossible draws may hold NaN, and centring keeps the digits of values such as 1e9 + x.
-        (columns, weights), origin = self._live(), self.values[self.weights.argmax()]
+        (columns, weights), origin = self._with_weight(), self.values[self.weights.argmax()]
         with np.errstate(all="ignore"):
             centred = columns - origin[:, None]
             shift = centred @ weights
             return origin + shift, np.sqrt((centred - shift[:, None]) ** 2 @ weights)
 
-    def _live(self) -> tuple[np.ndarray, np.ndarray]:
+    def _with_weight(self) -> tuple[np.ndarray, np.ndarray]:
         """The draws that have weight, as (entries, S), and their weights."""
-        columns, live = np.ascontiguousarray(self.values.T), self.weights > 0
-        return (columns, self.weights) if live.all() else (columns.compress(live, 1), self.weights[live])
+        columns, positive = np.ascontiguousarray(self.values.T), self.weights > 0
+        return (
+            (columns, self.weights)
+            if positive.all()
+            else (columns.compress(positive, 1), self.weights[positive])
+        )
 
     def quantiles(self, levels: list[float]) -> np.ndarray:
         """For each level and entry, the least draw at which the cumulative weight reaches the level."""
         levels = [round(level, 12) for level in levels]
-        if all(level in self.known for level in levels):
-            return np.stack([self.known[level] for level in levels])
+        if all(level in self.stored_quantiles for level in levels):
+            return np.stack([self.stored_quantiles[level] for level in levels])
         return self._quantiles(np.array(levels))
 
     def _quantiles(self, levels: np.ndarray) -> np.ndarray:
-        columns, weights = self._live()
-        found = np.empty((len(levels), len(columns)))
+        columns, weights = self._with_weight()
+        result = np.empty((len(levels), len(columns)))
         for entry, (column, order) in enumerate(zip(columns, columns.argsort(1), strict=True)):
-            found[:, entry] = column[order[weights.take(order[:-1]).cumsum().searchsorted(levels - 1e-12)]]
-        return found
+            result[:, entry] = column[order[weights.take(order[:-1]).cumsum().searchsorted(levels - 1e-12)]]
+        return result
+
+    def observed(self, name: str) -> np.ndarray:
+        """The data at one site, with NaN where they are masked."""
+        value, mask, *_ = self.likelihood.group.observation(name, self.member)
+        return value if mask.all() else np.where(mask, value, np.nan)
+
+    def log_likelihood(self, name: str, indices: np.ndarray) -> np.ndarray:
+        """Of each observation at one site, at the draws with these indices: (draws, *observations)."""
+        terms = self.likelihood.pointwise(name, np.array([self.member]), self.points[None, indices])[0]
+        return terms[:, self.likelihood.group.true_rows(name, self.member)]
 
     def resampled(self, count: int) -> np.ndarray:
         """The indices of ``count`` equally weighted draws. Chains keep their order."""
@@ -93,7 +127,7 @@ class Sample:
             values=self.values.take(kept, 0),
             weights=np.broadcast_to(1 / count, count),
             stats={name: record[kept] for name, record in self.stats.items()},
-            known=dict(zip(_LEVELS, self._quantiles(np.array(_LEVELS)), strict=True)),
+            stored_quantiles=dict(zip(_LEVELS, self._quantiles(np.array(_LEVELS)), strict=True)),
         )
         vars(thin)["moments"] = self.moments
         return thin

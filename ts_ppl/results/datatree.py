@@ -7,10 +7,9 @@ import pandas as pd
 import xarray as xr
 
 from ts_ppl._core.labels import unflatten
-from ts_ppl.inference.sample import Sample
-from ts_ppl.inference.target import target_shapes
 from ts_ppl.model.problem import Problem
 from ts_ppl.model.sites import Site
+from ts_ppl.results.sample import Sample, target_shapes
 
 _MOST_DRAWS = 4000
 _MOST_VALUES = 2**28  # in the pointwise log-likelihood: 2 GB
@@ -32,16 +31,6 @@ def _stacked(parts: dict[int, np.ndarray], labels: pd.Index | None, axis: int) -
     for row, part in parts.items():
         stack[row, ...][tuple(slice(n) for n in part.shape)] = part
     return np.moveaxis(stack, 0, axis)
-
-
-def _observed(sample: Sample, name: str) -> np.ndarray:
-    value, mask, *_ = sample.target.group.observation(name, sample.member)
-    return value if mask.all() else np.where(mask, value, np.nan)
-
-
-def _pointwise(sample: Sample, name: str, picks: np.ndarray) -> np.ndarray:
-    terms = sample.target.pointwise(name, np.array([sample.member]), sample.points[None, picks])[0]
-    return terms[:, sample.target.group.true_rows(name, sample.member)]
 
 
 def to_datatree(
@@ -76,7 +65,7 @@ def to_datatree(
     values = {row: unflatten(s.values[picks[row]], target_shapes(problem)) for row, s in samples.items()}
     groups: dict[str, dict[str, Any]] = {
         "posterior": {
-            variable(name): drawn({row: own[name] for row, own in values.items()}, problem.sites[name])
+            variable(name): drawn({row: sites[name] for row, sites in values.items()}, problem.sites[name])
             for name in problem.targets
         }
     }
@@ -84,7 +73,7 @@ def to_datatree(
     groups["observed_data"] = {
         variable(site.name): (
             batch + dims(site, len(site.shape)),
-            _stacked({row: _observed(sample, site.name) for row, sample in samples.items()}, labels, 0),
+            _stacked({row: sample.observed(site.name) for row, sample in samples.items()}, labels, 0),
         )
         for site in data
     }
@@ -95,7 +84,8 @@ def to_datatree(
         }
     if log_likelihood:
         data = problem.program.of_kind("data")
-        size = count * sum(s.target.problem.sites[site.name].size for s in samples.values() for site in data)
+        problems = [sample.likelihood.group.problem for sample in samples.values()]
+        size = count * sum(each.sites[site.name].size for each in problems for site in data)
         if size > _MOST_VALUES:
             raise ValueError(
                 f"The pointwise log-likelihood would take {size * 8 / 2**30:.1f} GB, and the limit is 2 GB. "
@@ -103,8 +93,7 @@ def to_datatree(
             )
         groups["log_likelihood"] = {
             variable(site.name): drawn(
-                {row: _pointwise(s, site.name, picks[row]) for row, s in samples.items()},
-                site,
+                {row: s.log_likelihood(site.name, picks[row]) for row, s in samples.items()}, site
             )
             for site in data
         }
