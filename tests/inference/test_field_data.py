@@ -21,35 +21,37 @@ PRIORS = {
 }
 
 
-def flags(law, hours, failed):
+def flags(lifetime, hours, failed):
     with numpyro.plate("units", len(hours)):
-        numpyro.sample("hours", dist.RightCensoredDistribution(law, ~failed), obs=hours)
+        numpyro.sample("hours", dist.RightCensoredDistribution(lifetime, ~failed), obs=hours)
 
 
-def intervals(law, hours, failed):
+def intervals(lifetime, hours, failed):
     ends = jnp.stack([hours, jnp.where(failed, hours, jnp.inf)], -1)
-    numpyro.sample("hours", dist.IntervalCensoredDistribution(law, False, ~failed), obs=ends)
+    numpyro.sample("hours", dist.IntervalCensoredDistribution(lifetime, False, ~failed), obs=ends)
 
 
-def limits(law, hours, failed):
-    numpyro.sample("hours", ts.distributions.Censored(law, high=jnp.where(failed, jnp.inf, hours)), obs=hours)
+def limits(lifetime, hours, failed):
+    numpyro.sample(
+        "hours", ts.distributions.Censored(lifetime, high=jnp.where(failed, jnp.inf, hours)), obs=hours
+    )
 
 
-def factor(law, hours, failed):
-    survival = -((hours / law.scale) ** law.concentration)
-    numpyro.factor("hours", jnp.where(failed, law.log_prob(hours), survival).sum())
+def factor(lifetime, hours, failed):
+    survival = -((hours / lifetime.scale) ** lifetime.concentration)
+    numpyro.factor("hours", jnp.where(failed, lifetime.log_prob(hours), survival).sum())
 
 
-def masks(law, hours, failed):
+def masks(lifetime, hours, failed):
     with numpyro.plate("units", len(hours)):
-        numpyro.sample("hours", law.mask(failed), obs=hours)
+        numpyro.sample("hours", lifetime.mask(failed), obs=hours)
         with numpyro.handlers.mask(mask=~failed):
-            numpyro.factor("survivors", -((hours / law.scale) ** law.concentration))
+            numpyro.factor("survivors", -((hours / lifetime.scale) ** lifetime.concentration))
 
 
-def selections(law, hours, failed):
-    numpyro.sample("hours", law, obs=hours[failed])
-    numpyro.factor("survivors", -((hours[~failed] / law.scale) ** law.concentration).sum())
+def selections(lifetime, hours, failed):
+    numpyro.sample("hours", lifetime, obs=hours[failed])
+    numpyro.factor("survivors", -((hours[~failed] / lifetime.scale) ** lifetime.concentration).sum())
 
 
 FORMS = [flags, intervals, limits, factor, masks, selections]
@@ -92,7 +94,7 @@ def test_published_fits(reference_data, form, priors):
     np.testing.assert_allclose(fitted(ts.mle(both)), [[3.1605, 27719], [1.0584, 26296.8]], rtol=0.002)
 
 
-@pytest.mark.parametrize("form", [flags, limits])
+@pytest.mark.parametrize("form", [flags, pytest.param(limits, marks=pytest.mark.slow)])
 def test_many_survivors_and_failures_that_tie_with_them(form):
     hours = [np.array([1, 2, 3, 4, 5] + [6] * 100), np.repeat([2, 8, 9, 20, 20], [1, 9, 5, 10, 75])]
     failed = [np.arange(105) < 5, np.arange(100) < 25]
@@ -102,6 +104,7 @@ def test_many_survivors_and_failures_that_tie_with_them(form):
     np.testing.assert_allclose(fitted(ts.mle(problem.batch(hours=hours, failed=failed))), expected, rtol=2e-4)
 
 
+@pytest.mark.slow
 def test_130_000_values_in_27_bins():
     life = 50 * np.random.default_rng(0).weibull(2, 130_000)
     hours, failed = np.minimum(np.ceil(life / 4) * 4 - 2, 106), life < 104
@@ -114,6 +117,7 @@ def test_130_000_values_in_27_bins():
         assert result.sd[name] == pytest.approx(fit.sd[name], rel=0.1)
 
 
+@pytest.mark.slow
 def test_a_survivor_far_in_the_tail_keeps_its_weight():
     hours = np.append(100 * np.random.default_rng(0).weibull(12, 500), 200)
     failed = hours < 200
@@ -125,9 +129,9 @@ def test_a_survivor_far_in_the_tail_keeps_its_weight():
 @pytest.mark.parametrize(
     ("family", "reference"),
     [
-        (lambda s: dist.LogNormal(0, s), stats.lognorm(0.1)),
-        (lambda s: dist.Exponential(1 / s), stats.expon(scale=0.1)),
-        (lambda s: dist.Gamma(3.0, 1 / s), stats.gamma(3, scale=0.1)),
+        pytest.param(lambda s: dist.LogNormal(0, s), stats.lognorm(0.1), marks=pytest.mark.slow),
+        pytest.param(lambda s: dist.Exponential(1 / s), stats.expon(scale=0.1), marks=pytest.mark.slow),
+        pytest.param(lambda s: dist.Gamma(3.0, 1 / s), stats.gamma(3, scale=0.1), marks=pytest.mark.slow),
         (lambda s: dist.Weibull(s, 1.5), stats.weibull_min(1.5, scale=0.1)),
     ],
 )
@@ -142,22 +146,25 @@ def test_tails_match_scipy_and_have_gradients(family, reference):
         between = accurate(dist.IntervalCensoredDistribution(base, no, no)).log_prob(
             np.stack([x, 1.1 * x], -1)
         )
-        return jnp.stack([*(accurate(law).log_prob(x) for law in one_sided), between])
+        return jnp.stack([*(accurate(lifetime).log_prob(x) for lifetime in one_sided), between])
 
     with jax.enable_x64(True):
-        found, slope = jax.jit(lambda s: (terms(s), jax.grad(lambda s: terms(s).sum())(s)))(0.1)
+        values, slope = jax.jit(lambda s: (terms(s), jax.grad(lambda s: terms(s).sum())(s)))(0.1)
     between = np.where(
         x < 1, reference.cdf(1.1 * x) - reference.cdf(x), reference.sf(x) - reference.sf(1.1 * x)
     )
-    np.testing.assert_allclose(found, [reference.logcdf(x), reference.logsf(x), np.log(between)], 1e-6, 1e-12)
+    np.testing.assert_allclose(
+        values, [reference.logcdf(x), reference.logsf(x), np.log(between)], 1e-6, 1e-12
+    )
     assert np.isfinite(slope)
 
 
+@pytest.mark.slow
 def test_inspection_intervals_may_start_at_zero_or_never_end():
     @ts.simulator
     def inspected(ends, left, right):
-        law = dist.Weibull(*(numpyro.sample(n, dist.LogNormal(0, 5)) for n in ("scale", "shape")))
-        numpyro.sample("ends", dist.IntervalCensoredDistribution(law, left, right), obs=ends)
+        lifetime = dist.Weibull(*(numpyro.sample(n, dist.LogNormal(0, 5)) for n in ("scale", "shape")))
+        numpyro.sample("ends", dist.IntervalCensoredDistribution(lifetime, left, right), obs=ends)
 
     low = np.minimum(np.floor(3 * np.random.default_rng(0).weibull(1.5, 80)), 4)
     ends = np.stack([low, np.where(low == 4, np.inf, low + 1)], -1)
@@ -169,6 +176,7 @@ def test_inspection_intervals_may_start_at_zero_or_never_end():
     assert ts.nuts(inspected.bind(ends, low == 0, low == 4), num_chains=2).reliable
 
 
+@pytest.mark.slow
 def test_hundreds_of_groups_match_their_own_fits():
     rng = np.random.default_rng(0)
     site = np.repeat(np.arange(200), rng.integers(20, 60, 200))
@@ -183,10 +191,13 @@ def test_hundreds_of_groups_match_their_own_fits():
     )
     with pytest.warns(ts.ReliabilityWarning, match="1 of 200 results are atypical. The first is 7"):
         fit = ts.mle(batch).to_pandas().drop(7)
-    expected = [exact_fit(own["hours"].to_numpy(), own["failed"].to_numpy()) for i, own in groups if i != 7]
+    expected = [
+        exact_fit(rows["hours"].to_numpy(), rows["failed"].to_numpy()) for i, rows in groups if i != 7
+    ]
     np.testing.assert_allclose(fit[["shape", "scale"]], expected, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_rare_second_mode_is_found_in_a_large_batch():
     @ts.simulator
     def bent(y, bend):
@@ -199,6 +210,7 @@ def test_a_rare_second_mode_is_found_in_a_large_batch():
     np.testing.assert_allclose(result.mmse["m"], 80 / 40.25 * (1 - bend), atol=0.05)
 
 
+@pytest.mark.slow
 def test_a_unit_may_be_withdrawn_before_the_threshold():
     @ts.simulator
     def guaranteed(hours, failed):

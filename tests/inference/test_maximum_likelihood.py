@@ -52,6 +52,7 @@ def test_the_prior_has_no_pull():
         ([2] + [8] * 9 + [9] * 5 + [20] * 10, [20] * 75, 1.8094, 40.07),
     ],
 )
+@pytest.mark.slow
 def test_heavily_censored_fits(failures, survivors, shape, scale):
     time = np.array(failures + survivors, float)
     fit = ts.mle(censored.bind(time, np.arange(len(time)) >= len(failures)))
@@ -104,7 +105,8 @@ def test_a_batch_matches_scipy_and_marks_its_invalid_member():
         assert low[i] < stats.weibull_min.ppf(0.1, shape, scale=scale) < high[i]
 
 
-def test_a_kink_is_no_obstacle():
+@pytest.mark.slow
+def test_the_maximum_may_lie_on_a_kink():
     @ts.simulator
     def laplace(y):
         loc, scale = numpyro.sample("loc", dist.Normal(0, 5)), numpyro.sample("scale", dist.HalfNormal(5))
@@ -134,6 +136,7 @@ def test_a_singular_information_matrix_is_named():
     assert fit.interval()["a"] == (-np.inf, np.inf)
 
 
+@pytest.mark.slow
 def test_a_curved_ridge_is_named():
     @ts.simulator
     def product(y):
@@ -152,6 +155,7 @@ def test_equal_maxima_are_named():
     assert abs(fit.point["m"]) == pytest.approx(2, rel=1e-5)
 
 
+@pytest.mark.slow
 def test_likelihoods_without_a_maximum():
     @ts.simulator
     def separated(x, y):
@@ -173,6 +177,7 @@ def test_random_effects_are_refused():
         ts.mle(hierarchy.bind(np.arange(10.0)))
 
 
+@pytest.mark.slow
 def test_the_mle_and_the_bound_agree_on_what_is_a_random_effect():
     def model(y):
         with numpyro.plate("groups", 2):

@@ -25,6 +25,7 @@ def test_the_diagnostics_are_those_of_arviz():
     assert result.diagnostics["bfmi"] == pytest.approx(float(arviz_stats.bfmi(tree)["energy"].min()))
 
 
+@pytest.mark.slow
 def test_chains_in_separate_modes_are_not_reliable():
     with pytest.warns(ts.ReliabilityWarning, match="R-hat.*several modes"):
         assert not ts.nuts(squared.bind(np.full(20, 4.0))).reliable
@@ -60,6 +61,7 @@ def test_only_the_data_sets_whose_weights_fail_go_to_nuts(monkeypatch):
     )
 
 
+@pytest.mark.slow
 def test_hundreds_of_local_latents_go_straight_to_nuts():
     @ts.simulator
     def noisy(y):

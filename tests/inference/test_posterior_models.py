@@ -41,11 +41,12 @@ def test_small_samples_match_the_grid(seed):
     assert_matches(ts.weighted(lifetimes.bind(y), seed=seed), *lifetimes_on_grid(y), mean_within=0.05)
 
 
+@pytest.mark.slow
 def test_heavy_ties_in_a_large_sample_match_the_grid_in_little_memory(monkeypatch):
     from ts_ppl.inference import evaluation
 
     shapes, compiled = [], evaluation._compiled
-    monkeypatch.setattr(evaluation, "_compiled", lambda *a: shapes.append(found := compiled(*a)) or found)
+    monkeypatch.setattr(evaluation, "_compiled", lambda *a: shapes.append(block := compiled(*a)) or block)
     y = np.ceil(lifetime_data(0, 130_000) / 6) * 6 - 3
     result = ts.weighted(lifetimes.bind(y), num_draws=256)
     assert_matches(result, *lifetimes_on_grid(y, (49, 51), (1.9, 2.1)))
@@ -62,6 +63,7 @@ def test_a_second_mode_gets_its_weight(centre, seed):
     assert (result.method, result.diagnostics["modes"]) == ("weighted", 2)
 
 
+@pytest.mark.slow
 def test_a_second_mode_in_the_tail_of_the_prior_is_not_lost():
     rng, grid = np.random.default_rng(6), np.linspace(-8, 8, 8001)
     y, centre = rng.normal(0, 1.5, (100, 1)) ** 2 + 0.5 * rng.normal(size=(100, 20)), rng.normal(0, 3, 100)
@@ -72,6 +74,7 @@ def test_a_second_mode_in_the_tail_of_the_prior_is_not_lost():
     np.testing.assert_allclose(result.sd["m"], np.sqrt(exact @ grid**2 - (exact @ grid) ** 2), rtol=0.05)
 
 
+@pytest.mark.slow
 def test_the_one_narrow_mode_among_many_is_found():
     @ts.simulator
     def wave(t, y):
@@ -185,6 +188,7 @@ def test_constrained_vectors_keep_their_shapes():
     assert result.mmse["p"].sum() == pytest.approx(1)
 
 
+@pytest.mark.slow
 def test_numpyros_censored_distribution():
     time, survived = np.r_[1:6, [6.0] * 100], np.arange(105) >= 5
     logs, shape = np.linspace(1, 24, 900)[:, None], np.exp(np.linspace(-2.5, 2, 400))

@@ -37,36 +37,36 @@ def result():
 
 def unreliable(call, *args, match, **kwargs):
     with pytest.warns(ts.ReliabilityWarning, match=match) as caught:
-        found = call(*args, **kwargs)
+        fit = call(*args, **kwargs)
     assert len(caught) == 1
-    return found
+    return fit
 
 
 def test_given_draws_replace_the_prior_and_carry_the_likelihood_as_it_is():
     draws = np.random.default_rng(0).exponential(size=5000)
     weights = special.softmax(stats.norm.logpdf(1.5, draws))
-    found = ts.weighted(located.bind(1.5, -50.0, 0.1), draws={"m": draws})
-    assert found.reliable is True
-    np.testing.assert_allclose(found.weights, weights, rtol=1e-10)
-    assert found.mmse["m"] == pytest.approx(weights @ draws)
-    assert found.mmae["m"] == np.quantile(draws, 0.5, weights=weights, method="inverted_cdf")
-    assert found.ess == pytest.approx(1 / (weights**2).sum())
+    fit = ts.weighted(located.bind(1.5, -50.0, 0.1), draws={"m": draws})
+    assert fit.reliable is True
+    np.testing.assert_allclose(fit.weights, weights, rtol=1e-10)
+    assert fit.mmse["m"] == pytest.approx(weights @ draws)
+    assert fit.mmae["m"] == np.quantile(draws, 0.5, weights=weights, method="inverted_cdf")
+    assert fit.ess == pytest.approx(1 / (weights**2).sum())
 
 
 def test_the_weighted_median_of_three_draws_is_the_heavy_one():
     side = np.sqrt(2 * np.log(8))
-    found = unreliable(ts.weighted, located.bind(0.0), draws={"m": [side, -side, 0.0]}, match="collapsed")
-    np.testing.assert_allclose(found.weights, [0.1, 0.1, 0.8])
-    assert found.mmae["m"] == 0
+    fit = unreliable(ts.weighted, located.bind(0.0), draws={"m": [side, -side, 0.0]}, match="collapsed")
+    np.testing.assert_allclose(fit.weights, [0.1, 0.1, 0.8])
+    assert fit.mmae["m"] == 0
 
 
 def test_sites_without_draws_come_from_their_priors_and_few_draws_collapse():
     rng, problem = np.random.default_rng(0), lifetimes.bind(Y)
     assert_matches(ts.weighted(problem, draws={"scale": rng.uniform(1, 200, 200_000)}), *lifetimes_on_grid(Y))
     draws = {"scale": rng.uniform(1, 200, 5000), "shape": rng.uniform(0.5, 20, 5000)}
-    found = unreliable(ts.weighted, problem, draws=draws, num_draws=500, match="500 draws")
-    assert found.reliable is False
-    assert found.reason in repr(found)
+    fit = unreliable(ts.weighted, problem, draws=draws, num_draws=500, match="500 draws")
+    assert fit.reliable is False
+    assert fit.reason in repr(fit)
 
 
 @pytest.mark.parametrize(
@@ -87,6 +87,22 @@ def test_bad_draws_are_explained(draws, message):
         ts.weighted(lifetimes.bind(Y), draws=draws)
 
 
+def test_a_prior_without_a_sampler_serves_the_search_but_needs_draws():
+    class OnlyDensity(dist.Normal):
+        def sample(self, key, sample_shape=()):
+            raise NotImplementedError
+
+    @ts.simulator
+    def model(y):
+        a, b = numpyro.sample("a", dist.Normal()), numpyro.sample("b", OnlyDensity().expand([1]))
+        numpyro.sample("y", dist.Normal(a + b[0]), obs=y)
+
+    problem = model.bind(3.0)
+    assert_matches(ts.weighted(problem), {"a": 1.0}, {"a": (2 / 3) ** 0.5})
+    with pytest.raises(ts.DataError, match="'b' has no prior to draw from"):
+        ts.weighted(problem, draws={"a": np.zeros(200)})
+
+
 def test_bad_options_are_explained(result):
     problem = result.problem
     for call, message in [
@@ -101,8 +117,8 @@ def test_bad_options_are_explained(result):
 
 
 def test_intervals_are_the_exact_quantiles():
-    found = ts.weighted(located.bind(1.5))
-    np.testing.assert_allclose(found.interval(0.8)["m"], stats.norm(1.2, 0.8**0.5).interval(0.8), atol=0.01)
+    fit = ts.weighted(located.bind(1.5))
+    np.testing.assert_allclose(fit.interval(0.8)["m"], stats.norm(1.2, 0.8**0.5).interval(0.8), atol=0.01)
 
 
 def test_seeds_repeat_and_no_global_option_changes(result):
@@ -126,11 +142,11 @@ def test_a_joint_loss(result, batch_size, within):
         ratios = [values["scale"] / values["shape"] for values in (estimate, truth)]
         return 1e-12 * ((ratios[0] - ratios[1]) ** 2 + 50 * jnp.log(estimate["shape"] / truth["shape"]) ** 2)
 
-    draws, found = result.draws, result.minimize(loss, batch_size=batch_size)
+    draws, fit = result.draws, result.minimize(loss, batch_size=batch_size)
     shape = np.exp(result.weights @ np.log(draws["shape"]))
     exact = {"shape": shape, "scale": shape * (result.weights @ (draws["scale"] / draws["shape"]))}
     for name, value in exact.items():
-        assert abs(found[name] - value) < within * result.sd[name]
+        assert abs(fit[name] - value) < within * result.sd[name]
 
 
 def test_a_loss_is_read_afresh_and_an_equal_one_compiles_nothing(result, monkeypatch, caplog):
@@ -148,8 +164,8 @@ def test_a_loss_is_read_afresh_and_an_equal_one_compiles_nothing(result, monkeyp
 
 
 def test_a_bounded_loss_picks_the_heavier_mode():
-    found = ts.posterior(squared.bind(np.full(20, 4.0), 1.0))
-    assert found.minimize(lambda e, t: -jnp.exp(-((e["m"] - t["m"]) ** 2) * 50))["m"] == pytest.approx(
+    fit = ts.posterior(squared.bind(np.full(20, 4.0), 1.0))
+    assert fit.minimize(lambda e, t: -jnp.exp(-((e["m"] - t["m"]) ** 2) * 50))["m"] == pytest.approx(
         2, abs=0.01
     )
 
@@ -176,30 +192,30 @@ def test_odd_site_names_stay_text():
             total = sum(numpyro.sample(name, dist.Normal()) for name in names)
             numpyro.sample("y", dist.Normal(total, 1), obs=y)
 
-    found = ts.weighted(odd.bind(np.zeros(2)))
-    assert list(found.to_pandas().index[::2]) == [f"{name}[0]" for name in names]
-    assert "&lt;b&gt;" in found._repr_html_()
-    assert "<b>" not in found._repr_html_()
-    assert len(arviz_stats.summary(found.to_datatree(log_likelihood=True))) == 10
+    fit = ts.weighted(odd.bind(np.zeros(2)))
+    assert list(fit.to_pandas().index[::2]) == [f"{name}[0]" for name in names]
+    assert "&lt;b&gt;" in fit._repr_html_()
+    assert "<b>" not in fit._repr_html_()
+    assert len(arviz_stats.summary(fit.to_datatree(log_likelihood=True))) == 10
 
 
 def test_a_ragged_labelled_batch_with_an_invalid_member():
     sets = {"north": lifetime_data(1, 23), "bad": -Y, "south": lifetime_data(2, 40), "west": Y}
     groups = pd.concat({name: pd.Series(y) for name, y in sets.items()}).groupby(level=0, sort=False)
-    found = unreliable(ts.posterior, lifetimes.bind(Y).batch(y=groups), match="1 of 4 data sets are invalid")
-    table = found.to_pandas()
+    fit = unreliable(ts.posterior, lifetimes.bind(Y).batch(y=groups), match="1 of 4 data sets are invalid")
+    table = fit.to_pandas()
     assert table["method"].to_dict() == dict.fromkeys(sets, "weighted") | {"bad": "invalid"}
-    assert found.reliable.tolist() == [True, False, True, True]
-    assert "outside its support" in found.reason[1]
+    assert fit.reliable.tolist() == [True, False, True, True]
+    assert "outside its support" in fit.reason[1]
     assert table.loc["bad"].iloc[:-2].isna().all()
     for name in ("north", "south", "west"):
         means, sds = lifetimes_on_grid(sets[name])
         assert abs(table.loc[name, "b10"] - means["b10"]) < 0.05 * sds["b10"]
-    np.testing.assert_allclose((found.draws["shape"] * found.weights).sum(1), found.mmse["shape"])
-    tree = found.to_datatree(log_likelihood=True)
+    np.testing.assert_allclose((fit.draws["shape"] * fit.weights).sum(1), fit.mmse["shape"])
+    tree = fit.to_datatree(log_likelihood=True)
     assert tree.log_likelihood["y"].dims == ("chain", "draw", "dataset", "units")
     assert tree.observed_data["y"].count("units").values.tolist() == [23, 0, 40, 23]
-    assert "3 are reliable" in repr(found)
+    assert "3 are reliable" in repr(fit)
 
 
 def test_a_batch_has_its_own_covariates_and_compiles_once():
@@ -208,10 +224,10 @@ def test_a_batch_has_its_own_covariates_and_compiles_once():
     problem = regression.bind(x[0], y[0])
     ts.posterior(problem.batch(x=x[:2], y=y[:2]))
     compiled = evaluation._compiled.cache_info().misses
-    found = ts.posterior(problem.batch(x=x, y=y))
+    fit = ts.posterior(problem.batch(x=x, y=y))
     assert evaluation._compiled.cache_info().misses == compiled
     exact = np.linalg.solve(x.mT @ x + np.eye(2) / 9, x.mT @ y[..., None])[..., 0]
-    assert (np.abs(found.mmse["beta"] - exact) < 0.02 * found.sd["beta"]).all()
+    assert (np.abs(fit.mmse["beta"] - exact) < 0.02 * fit.sd["beta"]).all()
 
 
 def test_a_large_batch_keeps_fewer_draws_and_the_same_summaries(monkeypatch):
@@ -235,8 +251,8 @@ def estimator_giving(estimate):
 
 
 def test_the_search_starts_at_the_estimate():
-    found = ts.posterior(needle.bind(4.0), estimator_giving(lambda _: SimpleNamespace(point={"m": 4.0002})))
-    assert found.mmse["m"] == pytest.approx(4, abs=1e-5)
+    fit = ts.posterior(needle.bind(4.0), estimator_giving(lambda _: SimpleNamespace(point={"m": 4.0002})))
+    assert fit.mmse["m"] == pytest.approx(4, abs=1e-5)
 
 
 @pytest.mark.parametrize("point", [{"b10": 20.0}, {"shape": 20.0}, {"scale": np.nan, "shape": 1.0}])

@@ -56,6 +56,7 @@ def test_over_the_prior_the_posterior_mean_is_calibrated_and_a_shifted_one_is_no
     assert uniformity["shifted"] < 1e-6 < 0.01 < uniformity["bayes"]
 
 
+@pytest.mark.slow
 def test_the_seed_fixes_the_draws_and_they_are_not_those_of_simulate(problem, shrunken, over_prior):
     truth = ts.assess(problem, shrunken(1)).trials["truth"]
     np.testing.assert_array_equal(truth, over_prior.trials["truth"][:1000])
@@ -74,6 +75,7 @@ def test_plots_and_tables_show_names_as_text(at_points, over_prior, plot):
         getattr(at_points, plot)(["other"])
 
 
+@pytest.mark.slow
 def test_memory_holds_a_chunk_of_data_not_all_of_them(gaussian, shrunken):
     problem = gaussian.bind(np.zeros(100_000))
     seen = []
@@ -108,6 +110,7 @@ def test_a_likelihood_method_is_assessed_on_the_same_data(problem, shrunken):
     np.testing.assert_allclose(*table[["bias", "mse", "width"]].to_numpy(), rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_a_trained_estimator_is_assessed_where_no_bound_exists():
     @ts.simulator
     def tanks(y, most=10):

@@ -9,7 +9,7 @@ from only_draws import OnlyDraws
 from scipy import stats
 
 import ts_ppl as ts
-from ts_ppl.report.wording import number
+from ts_ppl.report.rendering import number
 
 Y = 1 + np.random.default_rng(1).permutation(stats.norm.ppf((np.arange(40) + 0.5) / 40))
 MEAN, SD = Y.sum() / 41, 41**-0.5
@@ -42,7 +42,7 @@ def test_every_method_finds_the_conjugate_answer(comparison):
     assert comparison.verdict.startswith("Two-Stage agrees with the exact posterior.")
 
 
-def test_predictive_statistics_follow_their_known_laws(comparison):
+def test_predictive_statistics_follow_their_known_distributions(comparison):
     table = comparison.predictive.set_index("statistic")
     assert not table["misfit"].any()
     mean = stats.norm.interval(0.95, MEAN, np.sqrt(1 / 40 + SD**2))
@@ -71,16 +71,16 @@ def test_the_datatree_serves_arviz(comparison):
 
 
 def test_a_wrong_estimator_is_named_and_a_broken_one_stops_nothing(gaussian, shrunken):
-    found = ts.compare(
+    compared = ts.compare(
         gaussian.bind(Y), {"broken": Broken(), "near": shrunken(1, 0.6 * SD), "far": shrunken(1, 1)}
     )
-    assert [(f.level, f.headline.split()[0]) for f in found.findings[:2]] == [
+    assert [(f.level, f.headline.split()[0]) for f in compared.findings[:2]] == [
         ("bad", "far"),
         ("caution", "near"),
     ]
-    assert "broken: It failed with ZeroDivisionError: <i>oops" in repr(found)
-    assert "&lt;i&gt;oops" in found._repr_html_()
-    assert found.training_seconds is None
+    assert "broken: It failed with ZeroDivisionError: <i>oops" in repr(compared)
+    assert "&lt;i&gt;oops" in compared._repr_html_()
+    assert compared.training_seconds is None
 
 
 def test_misfit_leads_the_verdict(gaussian):
@@ -95,6 +95,7 @@ def test_serial_dependence_is_pointed_out_but_a_sorted_table_is_not(gaussian):
     assert ts.compare(gaussian.bind(np.sort(Y)), {}).findings[0].level == "good"
 
 
+@pytest.mark.slow
 def test_an_improper_prior_stops_training_alone_and_masked_values_stay_out(tmp_path):
     @ts.simulator(targets=["rate"])
     def counts(y, seen):
@@ -103,13 +104,13 @@ def test_an_improper_prior_stops_training_alone_and_masked_values_stay_out(tmp_p
         numpyro.sample("y", dist.Poisson(rate).expand([len(y)]).mask(seen), obs=y)
 
     y = np.array([2, 0, 3, 1, 999, 4, 2, 1, 3, 2])
-    found = ts.compare(counts.bind(y, y < 999))
-    assert list(found.skipped) == ["Two-Stage"]
-    assert "improper prior" in found.save_html(tmp_path / "report.html").read_text(encoding="utf-8")
-    exact = found.table.set_index("method").loc["NUTS"]
+    compared = ts.compare(counts.bind(y, y < 999))
+    assert list(compared.skipped) == ["Two-Stage"]
+    assert "improper prior" in compared.save_html(tmp_path / "report.html").read_text(encoding="utf-8")
+    exact = compared.table.set_index("method").loc["NUTS"]
     assert exact["estimate"] == pytest.approx(2, abs=0.05)
     assert exact["root_crlb"] == pytest.approx(np.sqrt(2 / 9), rel=0.05)
-    assert found.predictive.set_index("statistic").loc["maximum", "observed"] == 4
+    assert compared.predictive.set_index("statistic").loc["maximum", "observed"] == 4
 
 
 def test_without_a_likelihood_the_estimator_stands_alone(gaussian, shrunken, tmp_path):
@@ -117,12 +118,12 @@ def test_without_a_likelihood_the_estimator_stands_alone(gaussian, shrunken, tmp
     problem = ts.simulator(
         lambda y: numpyro.sample("y", OnlyDraws(numpyro.sample(name, dist.Normal())), obs=y)
     ).bind(Y)
-    found = ts.compare(problem, {"formula": shrunken(1)})
-    assert found.verdict.startswith("There is no exact answer")
-    assert found.table["z"].isna().all()
-    assert "no log_prob" in found.skipped["NUTS"]
-    assert "<img" in found.save_html(tmp_path / "report.html").read_text(encoding="utf-8")
-    assert found.to_datatree()["comparison"]["estimate"].item() == pytest.approx(MEAN)
+    compared = ts.compare(problem, {"formula": shrunken(1)})
+    assert compared.verdict.startswith("There is no exact answer")
+    assert compared.table["z"].isna().all()
+    assert "no log_prob" in compared.skipped["NUTS"]
+    assert "<img" in compared.save_html(tmp_path / "report.html").read_text(encoding="utf-8")
+    assert compared.to_datatree()["comparison"]["estimate"].item() == pytest.approx(MEAN)
     with pytest.raises(ts.ModelError, match="No method could run"):
         ts.compare(problem, {})
 
@@ -154,6 +155,7 @@ def test_numbers_keep_the_digits_that_their_uncertainty_warrants(value, spread, 
     assert number(value, spread) == text
 
 
+@pytest.mark.slow
 def test_two_modes_are_announced_and_the_bound_is_taken_at_one_of_them():
     @ts.simulator
     def squared(y):
@@ -161,8 +163,8 @@ def test_two_modes_are_announced_and_the_bound_is_taken_at_one_of_them():
         numpyro.deterministic("with fixed entry", m * np.array([0.0, 1.0]))
         numpyro.sample("y", dist.Normal(m**2), obs=y)
 
-    found = ts.compare(squared.bind(Y + 3), {})
-    assert found.verdict.startswith("The posterior has 2 modes.")
-    assert found.bound.sd["m"] == pytest.approx(1 / (4 * np.sqrt(40)), rel=0.1)
-    assert "entry[1]" in repr(found)
-    assert "entry[0]" not in repr(found)
+    compared = ts.compare(squared.bind(Y + 3), {})
+    assert compared.verdict.startswith("The posterior has 2 modes.")
+    assert compared.bound.sd["m"] == pytest.approx(1 / (4 * np.sqrt(40)), rel=0.1)
+    assert "entry[1]" in repr(compared)
+    assert "entry[0]" not in repr(compared)

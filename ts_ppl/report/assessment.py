@@ -2,14 +2,14 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 
 from ts_ppl._core.errors import ModelError, ReliabilityWarning
-from ts_ppl._core.labels import Shapes, entry_names, flatten
+from ts_ppl._core.labels import entry_names, flatten
 from ts_ppl._core.limits import require_count, require_memory, require_probability
 from ts_ppl._core.progress import progress
 from ts_ppl._core.seeds import Seed, generator
@@ -18,27 +18,16 @@ from ts_ppl.bounds.point import Values, latent_values
 from ts_ppl.bounds.regularity import parameters
 from ts_ppl.model.obstacles import require_simulation
 from ts_ppl.model.problem import Problem
-from ts_ppl.report.trials import Method, Trials, as_method, labelled, run
+from ts_ppl.report.trials import Experiment, as_method, labelled
 from ts_ppl.results.display import Printable, Printout
-from ts_ppl.simulation import chunks
 from ts_ppl.two_stage import Estimator
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_STREAM = 0xA55E55  # its own, so that the default seed never replays an estimator's training draws
-_SHOWN = [
-    "method",
-    "point",
-    "parameter",
-    "truth",
-    "bias",
-    "mse",
-    "mse_se",
-    "mse_over_crlb",
-    "coverage",
-    "width",
-]
+_STREAM = 0xA55E55  # apart, so that the default seed never replays an estimator's training draws
+_KEYS = ["method", "point", "parameter"]
+_SHOWN = ["truth", "bias", "mse", "mse_se", "mse_over_crlb", "coverage", "width"]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -79,7 +68,7 @@ class Assessment(Printable):
         repeats = f"{self.trials['repeat'].max() + 1:,} simulated data sets"
         where = "from the prior" if (self.table["point"] == "prior").all() else "at each point"
         heading = f"Assessment on {repeats} {where}, with {100 * self.prob:g}% intervals."
-        table = self.table[_SHOWN].dropna(axis=1, how="all").set_index(_SHOWN[:3])
+        table = self.table.set_index(_KEYS)[_SHOWN].dropna(axis=1, how="all")
         return Printout(" ".join([heading, *self.notes]), table, digits=3, max_rows=60)
 
 
@@ -87,13 +76,9 @@ def _points(problem: Problem, at: Any) -> dict[Any, tuple[Any, Values]]:
     """By label: the point as it was given, and the latent sites that it fixes."""
     if at is None:
         return {"prior": (None, {})}
-    points = (
-        [at]
-        if isinstance(at, Mapping)
-        else at.to_dict("records")
-        if isinstance(at, pd.DataFrame)
-        else list(at)
-    )
+    if isinstance(at, pd.DataFrame):
+        at = at.to_dict("records")
+    points = [at] if isinstance(at, Mapping) else list(at)
     if not points:
         raise ValueError("at= is empty. Give a list of points, or leave it out to draw from the prior.")
     return {i: (point, latent_values(problem, point)) for i, point in enumerate(points)}
@@ -108,32 +93,13 @@ def _bounds(problem: Problem, point: Any, truth: Values, rng: np.random.Generato
     return {name: np.broadcast_to(v, (count, *v.shape)) for name, v in crlb(problem, point).variance.items()}
 
 
-def _simulate(
-    problem: Problem, methods: dict[str, Method], given: Values, repeats: int, prob: float, rng: Any, bar: Any
-) -> tuple[Values, dict[str, tuple[Shapes, Trials]]]:
-    """The true values, of the parameters too, and each method's trials. The data are never all held."""
-    names = (*problem.targets, *(site.name for site in parameters(problem.program)))
-    wider = replace(problem, targets=tuple(dict.fromkeys(names)))
-    truths, results = [], []
-    for chunk in chunks(wider, repeats, seed=rng.integers(2**62), given=given):
-        truth = {name: chunk.params[name] for name in problem.targets}
-        truths.append(chunk.params)
-        results.append({label: run(label, m, chunk.data, truth, prob, rng) for label, m in methods.items()})
-        bar.update(len(chunk))
-    return {name: np.concatenate([truth[name] for truth in truths]) for name in wider.targets}, {
-        label: (shapes, Trials(*map(np.concatenate, zip(*(r[label][1] for r in results), strict=True))))
-        for label, (shapes, _) in results[0].items()
-    }
-
-
-def _frame(shapes: Shapes, trials: Trials, bounds: Values) -> pd.DataFrame:
-    count, entries = trials.truth.shape
-    bound = flatten(
-        {n: bounds.get(n, np.full((count, *shape), np.nan)) for n, shape in shapes.items()}, shapes
-    )
-    columns = trials._asdict() | {"flagged": np.repeat(trials.flagged[:, None], entries, 1), "crlb": bound}
-    index = {"parameter": np.repeat(entry_names(shapes), count), "repeat": np.tile(np.arange(count), entries)}
-    return pd.DataFrame(index | {name: values.T.ravel() for name, values in columns.items()})
+def _by_trial(bounds: Values, trials: pd.DataFrame) -> np.ndarray:
+    """The bound for each row of one method's trials; NaN for an entry that has none."""
+    if not bounds:
+        return np.full(len(trials), np.nan)
+    shapes = {name: values.shape[1:] for name, values in bounds.items()}
+    table = pd.DataFrame(flatten(bounds, shapes), columns=entry_names(shapes))
+    return table.reindex(columns=trials["parameter"].unique()).to_numpy().T.ravel()
 
 
 def _summarise(trials: pd.DataFrame) -> pd.DataFrame:
@@ -144,11 +110,9 @@ def _summarise(trials: pd.DataFrame) -> pd.DataFrame:
         covered=trials["truth"].between(trials["low"], trials["high"]).astype(float).where(error.notna()),
         width=trials["high"] - trials["low"],
         failed=error.isna(),
-    ).groupby(["method", "point", "parameter"], sort=False)
-    means, truth = (
-        groups[["error", "squared", "crlb", "covered", "width", "flagged", "failed"]].mean(),
-        groups["truth"],
-    )
+    ).groupby(_KEYS, sort=False)
+    means = groups[["error", "squared", "crlb", "covered", "width", "flagged", "failed"]].mean()
+    truth = groups["truth"]
     columns = {
         "truth": truth.first().where(truth.min() == truth.max()),
         "bias": means["error"],
@@ -191,23 +155,24 @@ def assess(
     points = _points(problem, at)
     rows = repeats * len(points) * len(methods) * sum(problem.sites[name].size for name in problem.targets)
     require_memory(400 * rows, f"{rows:,} estimates", "Lower repeats, or name fewer points or targets.")
-    frames: dict[tuple[str, Any], pd.DataFrame] = {}
+    tables: dict[tuple[str, Any], pd.DataFrame] = {}
     notes = [
         f"{label!r} was trained for another model, prior or design."
         for label, estimator in labelled(estimators).items()
         if isinstance(estimator, Estimator) and not estimator.reader.has_model_of(problem)
     ]
     with progress("Assessing", repeats * len(points), "data sets") as bar:
-        for i, (name, (point, given)) in enumerate(points.items()):
+        for i, (name, (point, held)) in enumerate(points.items()):
             rng = generator(seed, _STREAM, i)
-            truth, results = _simulate(problem, methods, given, repeats, prob, rng, bar)
+            truth, results = Experiment(problem, methods, repeats, prob).run(held, rng, bar)
             try:
                 bounds = _bounds(problem, point, truth, rng)
             except ModelError as error:
                 bounds = {}
                 notes.append(f"No bound: {error}")
-            frames |= {(label, name): _frame(*result, bounds) for label, result in results.items()}
-    ordered = {(label, name): frames[label, name] for label in methods for name in points}
+            for label, table in results.items():
+                tables[label, name] = table.assign(crlb=_by_trial(bounds, table))
+    ordered = {(label, name): tables[label, name] for label in methods for name in points}
     trials = pd.concat(ordered, names=["method", "point", None]).reset_index([0, 1]).reset_index(drop=True)
     for label, share in trials["estimate"].isna().groupby(trials["method"], sort=False).mean().items():
         if share:

@@ -14,14 +14,16 @@ _MAX_PANELS, _MAX_DOTS = 6, 2000
 
 
 def _chosen(trials: pd.DataFrame, wanted: Sequence[str] | None) -> list[str]:
-    """Entries by their own name or by their site's."""
+    """Entries by their name or by their site's."""
     known = list(trials["parameter"].unique())
     if wanted is None:
         return known[:_MAX_PANELS]
-    found = {w: [n for n in known if n == w or n.startswith(f"{w}[")] for w in np.atleast_1d(wanted).tolist()}
-    if not found or not all(found.values()):
-        raise ValueError(f"Cannot plot the parameters {list(found)}. Choose from {known}.")
-    return [name for names in found.values() for name in names]
+    matches = {
+        w: [n for n in known if n == w or n.startswith(f"{w}[")] for w in np.atleast_1d(wanted).tolist()
+    }
+    if not matches or not all(matches.values()):
+        raise ValueError(f"Cannot plot the parameters {list(matches)}. Choose from {known}.")
+    return [name for names in matches.values() for name in names]
 
 
 def _scale(values: pd.Series) -> str:
@@ -33,16 +35,15 @@ def recovery(trials: pd.DataFrame, parameters: Sequence[str] | None) -> Figure:
     figure, axes = grid(len(palette), len(names))
     for row, (method, colour) in zip(axes, palette.items(), strict=True):
         for panel, name in zip(row, names, strict=True):
-            own = trials[(trials["method"] == method) & (trials["parameter"] == name)].dropna(
-                subset="estimate"
-            )
+            rows = trials[(trials["method"] == method) & (trials["parameter"] == name)]
+            rows = rows.dropna(subset="estimate")
             panel.set(title=plain(name), xlabel="true value", ylabel=plain(f"{method} estimate"))
-            panel.set_visible(not own.empty)
-            if not own.empty:
-                own = own.iloc[:: -(-len(own) // _MAX_DOTS)]
-                values = pd.concat([own["truth"], own["estimate"]])
+            panel.set_visible(not rows.empty)
+            if not rows.empty:
+                rows = rows.iloc[:: -(-len(rows) // _MAX_DOTS)]
+                values = pd.concat([rows["truth"], rows["estimate"]])
                 panel.plot(*[[values.min(), values.max()]] * 2, color=GREY, linewidth=1, zorder=0)
-                panel.scatter(own["truth"], own["estimate"], s=7, alpha=0.4, color=colour, linewidths=0)
+                panel.scatter(rows["truth"], rows["estimate"], s=7, alpha=0.4, color=colour, linewidths=0)
                 panel.set(xscale=_scale(values), yscale=_scale(values))
     return figure
 
@@ -53,10 +54,10 @@ def risk(trials: pd.DataFrame, parameters: Sequence[str] | None) -> Figure:
     figure, axes = grid(1, len(names), height=3.4)
     handles = {}
     for panel, name in zip(axes[0], names, strict=True):
-        rows = trials[trials["parameter"] == name]
-        for i, (method, own) in enumerate(rows.groupby("method", sort=False)):
-            bins = np.ceil(own["truth"].rank(pct=True) * np.clip(len(own) // 50, 1, 10))
-            groups = own.assign(loss=(own["estimate"] - own["truth"]) ** 2).groupby(
+        by_method = trials[trials["parameter"] == name].groupby("method", sort=False)
+        for i, (method, rows) in enumerate(by_method):
+            bins = np.ceil(rows["truth"].rank(pct=True) * np.clip(len(rows) // 50, 1, 10))
+            groups = rows.assign(loss=(rows["estimate"] - rows["truth"]) ** 2).groupby(
                 bins if over_prior else "point"
             )
             mse, bound = groups["loss"].mean(), groups["crlb"].mean()
@@ -87,12 +88,12 @@ def risk(trials: pd.DataFrame, parameters: Sequence[str] | None) -> Figure:
 
 def calibration(trials: pd.DataFrame, parameters: Sequence[str] | None) -> Figure:
     names = _chosen(trials, parameters)
-    rows = trials[trials["parameter"].isin(names)].dropna(subset="estimate")
-    groups = rows.groupby(["method", "parameter"], sort=False)
+    shown = trials[trials["parameter"].isin(names)].dropna(subset="estimate")
+    groups = shown.groupby(["method", "parameter"], sort=False)
     count = min(groups.size().min(), _MAX_DOTS)
     levels = {
-        f"{name}, {method}": (("chain", "draw"), own["level"].sample(count, random_state=0).to_numpy()[None])
-        for (method, name), own in groups
+        f"{name}, {method}": (("chain", "draw"), rows["level"].sample(count, random_state=0).to_numpy()[None])
+        for (method, name), rows in groups
     }
     # Numbered, because ArviZ keeps variables in a tree, where a slash in a name would be a path.
     tree = xr.DataTree.from_dict(

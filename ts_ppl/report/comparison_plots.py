@@ -6,7 +6,7 @@ would be a path.
 
 import warnings
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import arviz_plots
 import matplotlib.pyplot as plt
@@ -16,12 +16,10 @@ import xarray as xr
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from ts_ppl._core.labels import entry_names, flatten
+from ts_ppl._core.labels import entry_names
 from ts_ppl.report.figures import GREY, INK, as_data_url, colours, grid, legend, plain
-from ts_ppl.report.outcomes import is_posterior
-
-if TYPE_CHECKING:
-    from ts_ppl.report.comparison import Comparison
+from ts_ppl.report.outcomes import NUTS, Outcomes, is_posterior
+from ts_ppl.results.sample import target_shapes
 
 _MOST_PANELS, _MOST_TRACES, _MOST_SITES = 12, 6, 4
 _WIDTH = 10.0  # inches, for three panels across the page
@@ -62,26 +60,25 @@ def _panels(plots: Any, titles: Sequence[str]) -> list[Any]:
 
 def _draws(posterior: Any, most: int) -> dict[str, np.ndarray]:
     """``(chain, draw)`` for the first entries that vary."""
-    problem, sample = posterior.problem, posterior.samples[0]
-    shapes = {name: problem.sites[name].shape for name in problem.targets}
-    flat = flatten(posterior.draws, shapes)[sample.resampled(len(sample.weights) if sample.chains else 4000)]
+    sample = posterior.samples[0]
+    flat = sample.values[sample.resampled(len(sample.weights) if sample.chains else 4000)]
     usable = np.flatnonzero(np.isfinite(flat).all(0) & (flat.min(0) < flat.max(0)))[:most]
-    names = entry_names(shapes)
+    names = entry_names(target_shapes(posterior.problem))
     return {names[i]: flat[:, i].reshape(max(sample.chains, 1), -1) for i in usable}
 
 
 def _intervals(panel: Any, rows: pd.DataFrame, palette: dict[str, str], top: float) -> None:
     """Each method's estimate and interval, one below the other under the axis of a density."""
-    heights = -0.11 * top * (1.2 + np.arange(len(rows)))
+    positions = -0.11 * top * (1.2 + np.arange(len(rows)))
     shades = [palette[method] for method in rows["method"]]
-    panel.hlines(heights, rows["low"], rows["high"], colors=shades, linewidth=2)
-    panel.scatter(rows["estimate"], heights, c=shades, s=30, zorder=3, edgecolors="white", linewidths=0.8)
-    panel.set(ylim=(heights[-1] - 0.11 * top, panel.dataLim.y1 * 1.05 if panel.lines else 0), yticks=[])
+    panel.hlines(positions, rows["low"], rows["high"], colors=shades, linewidth=2)
+    panel.scatter(rows["estimate"], positions, c=shades, s=30, zorder=3, edgecolors="white", linewidths=0.8)
+    panel.set(ylim=(positions[-1] - 0.11 * top, panel.dataLim.y1 * 1.05 if panel.lines else 0), yticks=[])
     panel.spines["left"].set_visible(False)
 
 
-def estimates(comparison: "Comparison") -> Figure:
-    table, best = comparison.table, comparison.results[comparison.best]
+def estimates(outcomes: Outcomes) -> Figure:
+    table, best = outcomes.table, outcomes.results[outcomes.best]
     palette = colours(table["method"].unique())
     draws = _draws(best, _MOST_PANELS) if is_posterior(best) else {}
     names = list(draws) or list(table["parameter"].unique()[:_MOST_PANELS])
@@ -157,18 +154,18 @@ def traces(draws: dict[str, np.ndarray]) -> Figure:
     return plots.get_viz("figure")
 
 
-def images(comparison: "Comparison") -> dict[str, str]:
+def images(outcomes: Outcomes) -> dict[str, str]:
     """The plots that apply, as data URLs."""
-    curves = {} if comparison.check is None else comparison.check.curves
+    curves = {} if outcomes.check is None else outcomes.check.curves
     curves = dict([(name, values) for name, values in curves.items() if values.shape[1] > 1][:_MOST_SITES])
-    chains = _draws(comparison.results["NUTS"], _MOST_TRACES) if "NUTS" in comparison.results else {}
+    chains = _draws(outcomes.results[NUTS], _MOST_TRACES) if NUTS in outcomes.results else {}
     with plt.style.context(["default", _STYLE]), plt.ioff(), warnings.catch_warnings():
-        # ArviZ suggests other plots for discrete data, but a distribution function suits any.
-        warnings.filterwarnings("ignore", category=UserWarning, message="(?s).*(discrete|binary|categorical)")
         warnings.filterwarnings("ignore", category=FutureWarning, module="arviz_plots")  # its use of xarray
-        found = {"estimates": as_data_url(estimates(comparison))}
+        urls = {"estimates": as_data_url(estimates(outcomes))}
         if curves:
-            found["predictive"] = as_data_url(predictive(curves))
+            # ArviZ suggests other plots for discrete data, but a distribution function suits any.
+            with warnings.catch_warnings(action="ignore", category=UserWarning):
+                urls["predictive"] = as_data_url(predictive(curves))
         if chains:
-            found["traces"] = as_data_url(traces(chains))
-    return found
+            urls["traces"] = as_data_url(traces(chains))
+    return urls

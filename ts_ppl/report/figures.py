@@ -42,8 +42,8 @@ def legend(figure: Figure, handles: Mapping[str, Any]) -> None:
 def as_data_url(figure: Figure) -> str:
     """The figure as a PNG for an ``img`` element. Closes the figure."""
     buffer = io.BytesIO()
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")  # the tables beside it show the name in full
+    # The font may lack a glyph of some name, but the tables beside the figure show it in full.
+    with warnings.catch_warnings(action="ignore", category=UserWarning):
         figure.savefig(buffer, format="png", dpi=130, facecolor="white", metadata={"Software": None})
     plt.close(figure)
     return "data:image/png;base64," + base64.b64encode(buffer.getvalue()).decode()

@@ -51,8 +51,8 @@ def latent_draws(posterior: Posterior) -> Values:
     if all(site.name in problem.targets for site in problem.program.latents):
         return {site.name: posterior.draws[site.name][picks] for site in problem.program.latents}
     with jax.enable_x64(True):
-        found = _constrain(problem.program, problem.inputs, sample.points[picks], key_words(rng, len(picks)))
-    return jax.tree.map(np.asarray, found)
+        draws = _constrain(problem.program, problem.inputs, sample.points[picks], key_words(rng, len(picks)))
+    return jax.tree.map(np.asarray, draws)
 
 
 def _series(problem: Problem, data: Values) -> Values:
@@ -94,12 +94,11 @@ def _reduce(problem: Problem, data: Values) -> tuple[pd.DataFrame, Values]:
     curves = {}
     for name, values in _series(problem, data).items():
         ordered, size = np.sort(values), values.shape[1]
-        curves[name] = ordered[
-            :_CURVES, np.linspace(0, size - 1, min(size, _CURVE_POINTS)).round().astype(int)
-        ]
+        ranks = np.linspace(0, size - 1, min(size, _CURVE_POINTS)).round().astype(int)
+        curves[name] = ordered[:_CURVES, ranks]
         with np.errstate(all="ignore"):  # a replicate may overflow, and then counts as extreme
-            found = _statistics(values, ordered, name in problem.sites and problem.sites[name].discrete)
-        columns |= {(name, statistic): value for statistic, value in found.items()}
+            statistics = _statistics(values, ordered, name in problem.sites and problem.sites[name].discrete)
+        columns |= {(name, statistic): value for statistic, value in statistics.items()}
     return pd.DataFrame(columns), curves
 
 
@@ -111,9 +110,9 @@ def _sorted_sites(problem: Problem) -> list[str]:
 
 def _require_replicates(problem: Problem) -> None:
     # The latent sites are given, so nothing about their priors stands in the way.
-    for found in simulation_obstacles(problem):
-        if found.kind != "prior":
-            raise ModelError(found.message)
+    for refusal in simulation_obstacles(problem):
+        if refusal.kind != "prior":
+            raise ModelError(refusal.message)
 
 
 def check(problem: Problem, draws: Values, rng: np.random.Generator) -> PredictiveCheck:
@@ -122,37 +121,39 @@ def check(problem: Problem, draws: Values, rng: np.random.Generator) -> Predicti
     size = sum(values.size for values in problem.observed.values())
     count = int(np.clip(_SIMULATED_VALUES // size, _LEAST_DRAWS, _MOST_DRAWS))
     keep = int(np.clip(_KEPT_VALUES // size, 1, _KEPT_DRAWS))
-    observed, own_curves = _reduce(problem, {name: values[None] for name, values in problem.observed.items()})
+    observed, observed_curves = _reduce(
+        problem, {name: values[None] for name, values in problem.observed.items()}
+    )
     # Tables of independent rows often come sorted, and their order then tells nothing.
     observed = observed.drop(columns=[(name, SERIAL) for name in _sorted_sites(problem)], errors="ignore")
     parts: list[pd.DataFrame] = []
-    curves, kept = [own_curves], []
-    for chunk in Sampler(problem, tuple(problem.observed), int(rng.integers(2**62)), given=draws).chunks(
-        0, count
-    ):
+    curves, kept = [observed_curves], []
+    sampler = Sampler(problem, tuple(problem.observed), int(rng.integers(2**62)), given=draws)
+    for chunk in sampler.chunks(0, count):
         done = sum(map(len, parts))
         statistics, chunk_curves = _reduce(problem, chunk)
         parts.append(statistics)
         curves += [chunk_curves] if done < _CURVES else []
         kept += [{name: values[: keep - done] for name, values in chunk.items()}] if done < keep else []
-    simulated, own = pd.concat(parts)[observed.columns], observed.iloc[0]
+    simulated, actual = pd.concat(parts)[observed.columns], observed.iloc[0]
     # Ties count for the model, up to the rounding of single-precision data.
-    slack = (
-        (1e-6 * own.abs()).clip(upper=1e-3 * simulated.std()).where(simulated.nunique() > 1, 1e-6 * own.abs())
-    )
-    beyond = np.minimum(count - (simulated > own + slack).sum(), count - (simulated < own - slack).sum())
+    rounding = 1e-6 * actual.abs()
+    slack = rounding.clip(upper=1e-3 * simulated.std()).where(simulated.nunique() > 1, rounding)
+    beyond = count - np.maximum((simulated > actual + slack).sum(), (simulated < actual - slack).sum())
     p_value = (2 * (beyond + 1) / (count + 1)).clip(upper=1)
     table = pd.DataFrame(
         {
-            "observed": own,
+            "observed": actual,
             "low": simulated.quantile(0.025, interpolation="lower"),
             "high": simulated.quantile(0.975, interpolation="higher"),
             "p_value": p_value,
-            "misfit": (p_value < _FALSE_ALARMS / len(own)) | (beyond == 0),
+            "misfit": (p_value < _FALSE_ALARMS / len(actual)) | (beyond == 0),
         }
     )
-    joined = [
-        {name: np.concatenate([part[name] for part in group]) for name in group[0]}
-        for group in (curves, kept)
-    ]
-    return PredictiveCheck(table.rename_axis(["site", "statistic"]).reset_index(), *joined)
+    table = table.rename_axis(["site", "statistic"]).reset_index()
+    return PredictiveCheck(table, joined(curves), joined(kept))
+
+
+def joined(parts: list[Values]) -> Values:
+    """The parts' arrays end to end, by name."""
+    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}

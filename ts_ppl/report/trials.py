@@ -2,31 +2,27 @@
 
 import warnings
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from ts_ppl._core.errors import ModelError, ReliabilityWarning
-from ts_ppl._core.labels import Shapes, flatten
+from ts_ppl._core.labels import entry_names, flatten
+from ts_ppl.bounds.point import Values
+from ts_ppl.bounds.regularity import parameters
 from ts_ppl.model.data_arguments import plain_argument
 from ts_ppl.model.problem import Problem
-from ts_ppl.report.outcomes import is_posterior
+from ts_ppl.report.outcomes import is_posterior, point_estimate
+from ts_ppl.report.predictive import joined
+from ts_ppl.results.estimate import interval_ends
+from ts_ppl.simulation import chunks
 
-Method = Callable[[Mapping[str, np.ndarray]], Any]
+BatchMethod = Callable[[Mapping[str, np.ndarray]], Any]
 DEFAULT_LABEL = "Two-Stage"
 # The intervals that place each truth for the calibration plot.
 _LEVELS = np.array([0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99])
-
-
-class Trials(NamedTuple):
-    """One method on many data sets. Each array is ``(data sets, entries)``, but ``flagged`` has one axis."""
-
-    truth: np.ndarray
-    estimate: np.ndarray
-    low: np.ndarray
-    high: np.ndarray
-    level: np.ndarray  # of the narrowest interval that holds the truth; uniform if they are calibrated
-    flagged: np.ndarray
 
 
 def labelled(estimators: Any) -> dict[str, Any]:
@@ -40,7 +36,7 @@ def labelled(estimators: Any) -> dict[str, Any]:
     )
 
 
-def as_method(problem: Problem, label: str, estimator: Any) -> Method:
+def as_method(problem: Problem, label: str, estimator: Any) -> BatchMethod:
     """A function of stacked data, from an estimator or from a function of a Batch such as ``ts.mle``."""
     if hasattr(estimator, "estimate_many"):
         return estimator.estimate_many
@@ -59,32 +55,62 @@ def as_method(problem: Problem, label: str, estimator: Any) -> Method:
     return lambda data: estimator(problem.batch(**{arguments[site]: data[site] for site in arguments}))
 
 
-def run(
-    label: str,
-    method: Method,
-    data: Any,
-    truth: Mapping[str, np.ndarray],
-    prob: float,
-    rng: np.random.Generator,
-) -> tuple[Shapes, Trials]:
-    """The sites that the method estimates, among those in ``truth``, and how it did."""
-    with warnings.catch_warnings(action="ignore", category=ReliabilityWarning):  # they are counted instead
-        result = method(data)
-    point = result.mmse if is_posterior(result) else result.point
-    shapes = {name: values.shape[1:] for name, values in truth.items() if name in point}
-    if not shapes or any(np.shape(point[name]) != truth[name].shape for name in shapes):
-        own = {name: np.shape(values)[1:] for name, values in point.items()}
-        wanted = {name: values.shape[1:] for name, values in truth.items()}
-        raise ModelError(f"Estimator {label!r} estimates {own}, not {wanted}. Train it on this problem.")
-    true = flatten(truth, shapes)
+@dataclass(frozen=True)
+class Experiment:
+    """Methods by label, which all see the same ``repeats`` data sets and give ``prob`` intervals."""
 
-    def ends(level: float) -> list[np.ndarray]:
-        interval = result.interval(level)
-        return [flatten({name: interval[name][end] for name in shapes}, shapes) for end in (0, 1)]
+    problem: Problem
+    methods: dict[str, BatchMethod]
+    repeats: int
+    prob: float
 
-    misses = sum(((true < low) | (true > high)).astype(int) for low, high in map(ends, _LEVELS))
-    edges = np.concatenate([[0], _LEVELS, [1]])
-    level = rng.uniform(edges[misses], edges[misses + 1])
-    flagged = ~np.asarray(result.reliable) if is_posterior(result) else np.asarray(result.status) != "ok"
-    low, high = ends(prob)
-    return shapes, Trials(true, flatten(point, shapes), low, high, level, flagged)
+    def run(self, held: Values, rng: np.random.Generator, bar: Any) -> tuple[Values, dict[str, pd.DataFrame]]:
+        """The true targets and parameters, and each method's trials: a row per entry and data set.
+
+        Sites that are not ``held`` are drawn from the prior. The data are never all in memory.
+        """
+        names = (*self.problem.targets, *(site.name for site in parameters(self.problem.program)))
+        wider = replace(self.problem, targets=tuple(dict.fromkeys(names)))
+        truths: list[Values] = []
+        parts: dict[str, list[Values]] = {label: [] for label in self.methods}
+        for chunk in chunks(wider, self.repeats, seed=rng.integers(2**62), given=held):
+            truths.append(chunk.params)
+            targets = {name: chunk.params[name] for name in self.problem.targets}
+            for label in self.methods:
+                parts[label].append(self._trials(label, chunk.data, targets, rng))
+            bar.update(len(chunk))
+        trials = {}
+        for label, columns in parts.items():
+            trials[label] = pd.DataFrame({name: array.T.ravel() for name, array in joined(columns).items()})
+            trials[label].insert(1, "repeat", trials[label].index % self.repeats)
+        return joined(truths), trials
+
+    def _trials(self, label: str, data: Any, truth: Values, rng: np.random.Generator) -> Values:
+        """The columns of the trials, each (data sets, entries), for the sites that the method estimates."""
+        with warnings.catch_warnings(action="ignore", category=ReliabilityWarning):  # they are counted
+            result = self.methods[label](data)
+        point = point_estimate(result)
+        shapes = {name: values.shape[1:] for name, values in truth.items() if name in point}
+        if not shapes or any(np.shape(point[name]) != truth[name].shape for name in shapes):
+            got = {name: np.shape(values)[1:] for name, values in point.items()}
+            wanted = {name: values.shape[1:] for name, values in truth.items()}
+            raise ModelError(f"Estimator {label!r} estimates {got}, not {wanted}. Train it on this problem.")
+        true = flatten(truth, shapes)
+
+        def ends(prob: float) -> list[np.ndarray]:
+            return [flatten(end, shapes) for end in interval_ends(result.interval(prob))]
+
+        # The level of the narrowest interval that holds the truth is uniform if the intervals are calibrated.
+        misses = sum(((true < low) | (true > high)).astype(int) for low, high in map(ends, _LEVELS))
+        edges = np.concatenate([[0], _LEVELS, [1]])
+        doubtful = ~np.asarray(result.reliable) if is_posterior(result) else np.asarray(result.status) != "ok"
+        low, high = ends(self.prob)
+        return {
+            "parameter": np.broadcast_to(np.array(entry_names(shapes), dtype=object), true.shape),
+            "truth": true,
+            "estimate": flatten(point, shapes),
+            "low": low,
+            "high": high,
+            "level": rng.uniform(edges[misses], edges[misses + 1]),
+            "flagged": np.broadcast_to(doubtful[:, None], true.shape),
+        }

@@ -12,12 +12,18 @@ from ts_ppl.results.display import Printable, Printout, parameter_table
 Intervals = dict[str, tuple[np.ndarray, np.ndarray]]
 
 
+def interval_ends(intervals: Intervals) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
+    """The lower ends by site, and the upper ones."""
+    low, high = ({name: ends[side] for name, ends in intervals.items()} for side in (0, 1))
+    return low, high
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Estimate(Printable):
     """Estimates for one data set, or for many along a leading axis.
 
     Attributes:
-        point: The estimate of each parameter, in the site's own shape.
+        point: The estimate of each parameter, in the site's shape.
         sd: Its standard error.
         status: ``"ok"``, ``"atypical"`` or ``"invalid"``; an array of these for many data sets.
         reasons: Why a data set is not ``"ok"``, by its position (0 for a single one).
@@ -40,8 +46,7 @@ class Estimate(Printable):
 
     def to_pandas(self, prob: float = 0.9) -> pd.DataFrame:
         """A row per parameter for one data set. For many, a row per data set and a column per parameter."""
-        intervals = self.interval(prob)
-        low, high = ({name: ends[side] for name, ends in intervals.items()} for side in (0, 1))
+        low, high = interval_ends(self.interval(prob))
         statistics = {"estimate": self.point, "sd": self.sd, "low": low, "high": high}
         return parameter_table(statistics, self.labels, status=self.status)
 
