@@ -72,6 +72,7 @@ def test_a_plain_regression_gives_the_best_linear_rule():
     np.testing.assert_allclose(estimator.estimate_many([-1.0, 1.0]).point["m"], [-0.5, 0.5], atol=0.03)
 
 
+@pytest.mark.slow
 def test_network_with_given_repeats():
     network = ts.regressors.Network(width=16, depth=2, steps=200)
     estimator = ts.train(BOUNDED, regressor=network, risk="minimax", num_simulations=50, repeats=1500)
@@ -105,7 +106,9 @@ def test_weight_multiplies_the_risk():
 
 
 @pytest.mark.parametrize(
-    "options", [{"tail": norm.cdf(-1)}, {"proposal": {"m": dist.Uniform(-1, 1)}}], ids=["tail", "proposal"]
+    "options",
+    [{"tail": norm.cdf(-1)}, pytest.param({"proposal": {"m": dist.Uniform(-1, 1)}}, marks=pytest.mark.slow)],
+    ids=["tail", "proposal"],
 )
 def test_an_unbounded_prior_is_cut_or_replaced(options):
     estimator = ts.train(free_mean.bind(0.0), regressor=LINEAR, risk="minimax", **options)
@@ -129,12 +132,12 @@ def test_binomial_absolute_and_relative():
             numpyro.sample("y", dist.Bernoulli(p), obs=y)
 
     problem, chances = coin.bind(np.zeros(16)), np.linspace(0, 1, 41)[:, None]
-    data, found = np.tri(17, 16, -1), {}
+    data, values = np.tri(17, 16, -1), {}
     for kind in ("minimax", "relative minimax"):
         point = ts.train(problem, regressor=LINEAR, risk=kind).estimate_many(data).point["p"]
-        found[kind] = (binom.pmf(np.arange(17), 16, chances) * (point - chances) ** 2).sum(1)
-    assert found["minimax"].max() == pytest.approx(0.01, rel=0.12)
-    assert found["relative minimax"][[0, -1]].max() < 0.6 * found["minimax"][[0, -1]].min()
+        values[kind] = (binom.pmf(np.arange(17), 16, chances) * (point - chances) ** 2).sum(1)
+    assert values["minimax"].max() == pytest.approx(0.01, rel=0.12)
+    assert values["relative minimax"][[0, -1]].max() < 0.6 * values["minimax"][[0, -1]].min()
 
 
 @pytest.mark.parametrize(

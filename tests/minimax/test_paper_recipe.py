@@ -43,6 +43,7 @@ def test_unweighted_ridge_is_the_textbook_one(ridge):
 
 
 @pytest.mark.filterwarnings("ignore:.*atypical:ts_ppl.ReliabilityWarning")
+@pytest.mark.slow
 def test_table_one():
     problem, size = PAPER["weibull_problem"](dist.Uniform), PAPER["SIZE"]
     estimators = {risk: PAPER["train_as_published"](problem, risk, 0) for risk in ("bayes", "minimax")}

@@ -65,6 +65,7 @@ def test_a_kept_file_knows_its_model(folder):
         ts.load(folder / "design.safetensors", problem=regression.bind(np.ones(24), x=y[:24]))
 
 
+@pytest.mark.slow
 def test_a_new_process_gives_the_same_bits_and_loads_no_heavy_library():
     path = CURRENT / "network.safetensors"
     script = (

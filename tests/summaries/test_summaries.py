@@ -46,6 +46,7 @@ def test_sunspots_give_the_published_yule_walker_fit(reference_data):
     np.testing.assert_allclose(ts.summaries.Autoregressive(9)(y)[:9], published, atol=6e-5)
 
 
+@pytest.mark.slow
 def test_the_moving_average_fit_is_near_the_exact_maximum_likelihood():
     y = signal.lfilter([1, 0.6, 0.5], [1], np.random.default_rng(1).normal(size=302))[2:]
 

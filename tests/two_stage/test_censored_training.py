@@ -16,7 +16,9 @@ def life_test(y, record):
 
 
 def test_half_censored_lifetimes_reach_the_bound():
-    problem = life_test.bind(np.ones(1000), lambda law: ts.distributions.Censored(law, high=4.0))
+    problem = life_test.bind(
+        np.ones(1000), lambda distribution: ts.distributions.Censored(distribution, high=4.0)
+    )
     truth = {"scale": 4 / np.log(2) ** 0.5, "shape": 2.0}
     y = (truth["scale"] * np.random.default_rng(0).weibull(2, (3000, 1000))).clip(max=4)
     result = ts.train(problem, num_simulations=40_000).estimate_many(y)
@@ -27,8 +29,9 @@ def test_half_censored_lifetimes_reach_the_bound():
     assert result.point["scale"][0] == pytest.approx(scale, abs=0.5 * result.sd["scale"][0])
 
 
+@pytest.mark.slow
 def test_coarsely_rounded_lifetimes_with_zeros_reach_the_bound():
-    problem = life_test.bind(np.ones(500), lambda law: ts.distributions.Rounded(law, 1.0))
+    problem = life_test.bind(np.ones(500), lambda distribution: ts.distributions.Rounded(distribution, 1.0))
     truth = {"scale": 4.0, "shape": 1.5}
     y = np.round(4 * np.random.default_rng(0).weibull(1.5, (2000, 500)))
     result = ts.train(problem, num_simulations=30_000).estimate_many(y)

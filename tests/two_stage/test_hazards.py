@@ -54,7 +54,7 @@ def test_a_users_summary_never_sees_fillers():
     assert point == pytest.approx(y[:30].mean(), abs=0.05)
 
 
-def test_laws_that_read_counts_or_numpy_noise_are_refused():
+def test_distributions_that_read_counts_or_numpy_noise_are_refused():
     games = ts.simulator(
         lambda won, lost: sample("w", dist.Binomial(won + lost, sample("p", dist.Uniform())), obs=won)
     )
@@ -102,6 +102,7 @@ def test_large_poisson_rates_keep_their_variance():
         assert y.var() / rate == pytest.approx(1, abs=0.04)
 
 
+@pytest.mark.slow
 def test_the_vaguest_precision_prior_leaves_the_mean_learnable():
     def model(y):
         m, precision = sample("m", dist.Normal(0, 100)), sample("precision", dist.Gamma(0.01, 0.01))
@@ -135,6 +136,7 @@ def classes():
 
 
 @pytest.mark.parametrize(("model", "most"), [(group_scales, 0.2), (panel, 0.15), (classes, 0.45)])
+@pytest.mark.slow
 def test_default_summaries_see_groups_panels_and_classes(model, most):
     assert quick(ts.simulator(model, data="y").bind(), 6000).validation["shrinkage"].max() < most
 
@@ -149,6 +151,7 @@ def test_recorded_features_of_mixed_scale_are_kept_whole(seed):
     assert estimator.validation.loc["theta", "rmse"] < 1.15 * (1 + loadings @ loadings) ** -0.5
 
 
+@pytest.mark.slow
 def test_extreme_tails_do_not_hide_the_location():
     def model():
         parameters = [sample(name, dist.Uniform(0, 10)) for name in "abgk"]

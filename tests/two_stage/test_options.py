@@ -47,7 +47,10 @@ def distance(estimator, exact):
             "regressor": Linear(lambda s: 1 / (1 + SIZE * s), transform=None, weighted=False),
             "summary": np.mean,
         },
-        {"regressor": Network(), "summary": Quantiles(3) + (lambda y: np.log(float(sum(y))))},
+        pytest.param(
+            {"regressor": Network(), "summary": Quantiles(3) + (lambda y: np.log(float(sum(y))))},
+            marks=pytest.mark.slow,
+        ),
         {"regressor": Network(batch_size=None, width=16, depth=2), "summary": Moments(1)},
         {"regressor": HistGradientBoostingRegressor(max_depth=2, max_iter=30), "summary": Moments(1)},
         {"regressor": Linear(), "summary": lambda y: jnp.array([jnp.log(y.mean()), 7.0])},
@@ -72,10 +75,10 @@ def relative(estimate, truth):
 @pytest.mark.parametrize(
     ("loss", "regressor", "exact"),
     [
-        ("absolute", None, lambda: posterior().median()),
+        pytest.param("absolute", None, lambda: posterior().median(), marks=pytest.mark.slow),
         (ts.losses.Quantile(0.9), Linear(), lambda: posterior().ppf(0.9)),
-        (ts.losses.Huber(0.2), Network(), huber_minimiser),
-        (relative, Network(), lambda: SIZE / (1 + DATA.sum(1))),
+        pytest.param(ts.losses.Huber(0.2), Network(), huber_minimiser, marks=pytest.mark.slow),
+        pytest.param(relative, Network(), lambda: SIZE / (1 + DATA.sum(1)), marks=pytest.mark.slow),
         (relative, Linear(), lambda: SIZE / (1 + DATA.sum(1))),
     ],
 )
@@ -88,8 +91,8 @@ def test_the_estimate_minimises_the_loss(loss, regressor, exact):
 
 def test_intervals_are_the_posteriors_skewed_ones():
     result = ts.train(PROBLEM, summary=Moments(1), num_simulations=30_000).estimate_many(DATA)
-    for found, exact in zip(result.interval(0.9)["rate"], posterior().interval(0.9), strict=True):
-        assert np.median(np.abs(found - exact) / posterior().std()) < 0.1
+    for values, exact in zip(result.interval(0.9)["rate"], posterior().interval(0.9), strict=True):
+        assert np.median(np.abs(values - exact) / posterior().std()) < 0.1
 
 
 @pytest.mark.parametrize(

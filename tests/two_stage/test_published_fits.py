@@ -9,6 +9,7 @@ import ts_ppl as ts
 
 
 @pytest.mark.parametrize("name", ["port_pirie", "lh", "dem_gbp"])
+@pytest.mark.slow
 def test_the_amortised_estimate_is_the_published_one(name, reference_data, monkeypatch):
     monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
     case = importlib.import_module("zoo_published").PUBLISHED[name]

@@ -48,9 +48,9 @@ def test_every_ragged_form_gives_the_one_by_one_results(estimator):
     table = pd.concat({key: pd.Series(y) for key, y in groups.items()}).sample(frac=1, random_state=0)
     batch = waits.bind(np.ones(7)).batch(y=groups)
     for data in (groups, list(groups.values()), table.groupby(level=0), batch):
-        found = estimator.estimate_many(data).to_pandas()
-        np.testing.assert_allclose(found.iloc[:, :4], expected, rtol=1e-5)
-        assert isinstance(data, list) or list(found.index) == list(groups)
+        results = estimator.estimate_many(data).to_pandas()
+        np.testing.assert_allclose(results.iloc[:, :4], expected, rtol=1e-5)
+        assert isinstance(data, list) or list(results.index) == list(groups)
     assert estimator.estimate(waits.bind(groups["g03"])).point["rate"] == pytest.approx(expected[3, 0])
 
 
@@ -73,23 +73,24 @@ def test_refine_takes_any_size(estimator):
 def test_simulated_quantiles_are_those_of_whole_samples():
     source = SizedSource(ModelSource(waits.bind(np.ones(7)), SimulationPlan(0)), (5, 40))
     first_stage = FirstStage(tuple(Quantiles(9).attach(source.context())), source.sizes)
-    found = []
+    results = []
     for ranks in (source.shortcuts(first_stage.ranks()), {}):
         parts = [
             np.hstack([first_stage.summarise(chunk, ranks)[0] * chunk["rate"][:, None], chunk[SIZE][:, None]])
             for chunk in source.chunks(0, 6000, ranks)
         ]
-        found.append(np.concatenate(parts))
+        results.append(np.concatenate(parts))
         first = next(source.chunks(5000, 5003, ranks))
         np.testing.assert_allclose(
-            first_stage.summarise(first, ranks)[0][0] * first["rate"][0], found[-1][5000, :-1]
+            first_stage.summarise(first, ranks)[0][0] * first["rate"][0], results[-1][5000, :-1]
         )
-    assert (found[0][:, -1] == found[1][:, -1]).all()
-    for rows in (found[0][:, -1] < 9, found[0][:, -1] > 25):
-        assert stats.ks_2samp(found[0][rows, :-1], found[1][rows, :-1]).pvalue.min() > 1e-3
+    assert (results[0][:, -1] == results[1][:, -1]).all()
+    for rows in (results[0][:, -1] < 9, results[0][:, -1] > 25):
+        assert stats.ks_2samp(results[0][rows, :-1], results[1][rows, :-1]).pvalue.min() > 1e-3
     assert len(joined(source.chunks(0, 3, source.shortcuts(first_stage.ranks())))["y"]) == 3
 
 
+@pytest.mark.slow
 def test_row_latents_transformed_data_and_a_size_argument():
     @ts.simulator
     def noisy(y, n):
@@ -120,10 +121,10 @@ def test_recorded_counts_with_a_function_as_summary():
 
 
 def test_models_and_options_that_cannot_vary_in_size_are_refused():
-    def model(y, law):
-        numpyro.sample("y", law(numpyro.sample("mean", dist.Normal(0, 1)), len(y)), obs=y)
+    def model(y, distribution):
+        numpyro.sample("y", distribution(numpyro.sample("mean", dist.Normal(0, 1)), len(y)), obs=y)
 
-    laws = {
+    distributions = {
         "covariates": lambda mean, n: dist.Normal(mean * np.linspace(0, 1, n), 1),
         "depends on the number of rows": lambda mean, n: dist.Normal(mean, n**0.5),
         "'y' depends on the number": lambda mean, n: dist.Normal(mean, 1 if n < 100 else 3),
@@ -132,9 +133,9 @@ def test_models_and_options_that_cannot_vary_in_size_are_refused():
         ),
         "depend on one another": lambda mean, n: dist.GaussianRandomWalk(abs(mean) + 1, n),
     }
-    for cause, law in laws.items():
+    for cause, distribution in distributions.items():
         with pytest.raises(ts.ModelError, match=cause):
-            ts.train(ts.simulator(model).bind(np.ones(40), law), sizes=(10, 100))
+            ts.train(ts.simulator(model).bind(np.ones(40), distribution), sizes=(10, 100))
     problem = waits.bind(np.ones(20))
     for summary in (ts.summaries.Identity(), ts.summaries.Score()):
         with pytest.raises(ts.ModelError, match="tied to one sample size"):
@@ -144,6 +145,7 @@ def test_models_and_options_that_cannot_vary_in_size_are_refused():
             ts.train(problem, sizes=sizes)
 
 
+@pytest.mark.slow
 def test_a_batch_whose_design_follows_the_size_is_refused():
     @ts.simulator
     def hits(y, trials):
@@ -155,6 +157,7 @@ def test_a_batch_whose_design_follows_the_size_is_refused():
         estimator.estimate_many(problem.batch(y=[np.ones(20, int), np.ones(25, int)], trials=[20, 25]))
 
 
+@pytest.mark.slow
 def test_the_largest_size_raises_no_more_false_alarms():
     @ts.simulator
     def level(y):
@@ -166,6 +169,7 @@ def test_the_largest_size_raises_no_more_false_alarms():
         assert np.mean(result.status == "atypical") < 0.015
 
 
+@pytest.mark.slow
 def test_irish_wind_by_station_and_month(reference_data):
     @ts.simulator
     def speeds(y):
@@ -178,9 +182,9 @@ def test_irish_wind_by_station_and_month(reference_data):
     exact = exact.set_index(["station", "month"]).sort_index()
     estimator = ts.train(speeds.bind(np.ones(540)), sizes=(400, 700))
     with pytest.warns(ts.ReliabilityWarning, match="atypical"):  # wind is only nearly Weibull
-        found = estimator.estimate_many(long[long.speed > 0].groupby(["station", "month"])["speed"]).point
-    np.testing.assert_allclose(found["shape"], exact["shape"], rtol=0.03)
-    np.testing.assert_allclose(found["scale"], exact["scale_knots"], rtol=0.03)
+        results = estimator.estimate_many(long[long.speed > 0].groupby(["station", "month"])["speed"]).point
+    np.testing.assert_allclose(results["shape"], exact["shape"], rtol=0.03)
+    np.testing.assert_allclose(results["scale"], exact["scale_knots"], rtol=0.03)
     with pytest.warns(ts.ReliabilityWarning):
         status = estimator.estimate_many(long.groupby(["station", "month"])["speed"]).status
     np.testing.assert_array_equal(status == "invalid", exact["n_zero_dropped"] > 0)

@@ -32,18 +32,18 @@ def test_the_garch_fit_is_the_published_one_in_any_units(reference_data):
 
 
 @pytest.mark.parametrize(
-    ("law", "order", "alone"),
+    ("distribution", "order", "alone"),
     [
         (lambda past, sd: dist.Normal(0.6 * past[0], sd), 1, True),
-        (lambda past, sd: dist.Normal(0.4 * past[-1], sd), 0, False),
+        pytest.param(lambda past, sd: dist.Normal(0.4 * past[-1], sd), 0, False, marks=pytest.mark.slow),
     ],
 )
-def test_simulations_tell_what_the_garch_fit_needs_beside_it(law, order, alone):
+def test_simulations_tell_what_the_garch_fit_needs_beside_it(distribution, order, alone):
     def model():
         alpha = sample("alpha", dist.Uniform(0.1, 0.4))
 
         def step(state, _):
-            y = sample("y", now := law(state[0], state[1] ** 0.5))
+            y = sample("y", now := distribution(state[0], state[1] ** 0.5))
             return (jnp.append(y, state[0][:-1]), 0.1 + alpha * (y - now.loc) ** 2 + 0.55 * state[1]), None
 
         scan(step, (np.zeros(12), 0.5), None, length=400)
@@ -88,7 +88,14 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    "name",
+    [
+        "process",
+        pytest.param("extra zeros", marks=pytest.mark.slow),
+        pytest.param("unequal masks", marks=pytest.mark.slow),
+    ],
+)
 def test_the_default_summary_keeps_the_information(name):
     body, log_density, most = CASES[name]
     sites = ["x", "y"] if name == "unequal masks" else ["y"]

@@ -17,16 +17,16 @@ TIMES, SEEN = np.linspace(0, 4, 60), RNG.random(60) < 0.7
 GRID = np.linspace(-0.9, 0.9, 361)[1::2, None, None]  # theta, data set, row
 
 
-def observe(law, **options):
-    return numpyro.sample("y", law, **options)
+def observe(distribution, **options):
+    return numpyro.sample("y", distribution, **options)
 
 
 def lag(y):
     return np.pad(y, ((0, 0), (1, 0)))[:, :-1]
 
 
-def recursion(law):
-    return lambda t: scan(lambda past, x: (observe(law(t, past, x)),) * 2, 0.0, X)
+def recursion(distribution):
+    return lambda t: scan(lambda past, x: (observe(distribution(t, past, x)),) * 2, 0.0, X)
 
 
 def loop(t):
@@ -117,9 +117,12 @@ CASES = {
     "local latents": (local_latents, lambda t, y: normal(y, t), "Quantiles"),
     "no likelihood": (noise_only, lambda t, y: -np.abs(y - t), "Quantiles"),
 }
+QUICK = {"known errors", "binary", "mask", "counts", "scan"}
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in CASES]
+)
 def test_the_default_summary_keeps_the_information(name):
     body, log_density, summary = CASES[name]
     sites = {"loop": [f"y{i}" for i in range(40)], "two sites": ["x", "y"]}.get(name, ["y"])
@@ -138,6 +141,24 @@ def test_the_default_summary_keeps_the_information(name):
 
 def quick(problem, count=4000):
     return ts.train(problem, num_simulations=count, regressor=ts.regressors.Linear())
+
+
+def test_sites_from_a_python_loop_are_the_rows_of_one_table():
+    def model():
+        slope = numpyro.sample("slope", dist.Normal(0, 1))
+        for i, x in enumerate(X[:4]):
+            numpyro.sample(f"y{i}", dist.Normal(slope * x, 1.0))
+
+    estimator = quick(ts.simulator(model, data=[f"y{i}" for i in range(4)]).bind(), 2000)
+    assert estimator.first_stage.description == "Identity(y0..y3)"
+    assert estimator.validation.loc["slope", "rmse"] == pytest.approx((1 + X[:4] @ X[:4]) ** -0.5, rel=0.15)
+
+
+def test_estimates_keep_an_order_that_only_the_draws_show():
+    rng = np.random.default_rng(0)
+    ends = np.sort(rng.uniform(-1, 1, (4000, 2)))
+    pairs = ts.Simulations({"ends": ends}, {"y": rng.normal(ends, [0.05, 0.3])})
+    assert (np.diff(quick(pairs).estimate_many(pairs.data).point["ends"]) >= 0).all()
 
 
 @ts.simulator
@@ -186,7 +207,7 @@ def test_fillers_never_reach_the_summary():
 @pytest.mark.parametrize(
     ("location", "scale", "truth"),
     [
-        (dist.Cauchy(0, 10), dist.LogNormal(0, 10), (3.0, 2.0)),
+        pytest.param(dist.Cauchy(0, 10), dist.LogNormal(0, 10), (3.0, 2.0), marks=pytest.mark.slow),
         (dist.Normal(0, 1e9), dist.LogNormal(0, 1), (1e9, 1.0)),
         (dist.Normal(0, 1e-8), dist.LogNormal(-20, 1), (1e-9, 1e-9)),
     ],
@@ -201,6 +222,7 @@ def test_wide_priors_and_extreme_scales_keep_full_accuracy(location, scale, trut
     assert np.sqrt(np.mean((point["s"] - y.std(1, ddof=1)) ** 2)) < 0.35 * truth[1] / 800**0.5
 
 
+@pytest.mark.slow
 def test_a_wide_poisson_prior_does_not_spoil_ordinary_counts():
     model = ts.simulator(
         lambda y: observe(dist.Poisson(jnp.exp(numpyro.sample("a", dist.Normal(0, 5)))), obs=y)
@@ -210,6 +232,7 @@ def test_a_wide_poisson_prior_does_not_spoil_ordinary_counts():
     assert np.sqrt(np.mean((point - np.log(y.mean(1))) ** 2)) < 0.3 / 200**0.5
 
 
+@pytest.mark.slow
 def test_constrained_parameters_keep_their_shapes_and_supports():
     def model():
         shares = numpyro.sample("shares", dist.Dirichlet(np.ones(3)))
@@ -238,6 +261,7 @@ def test_an_unidentified_parameter_keeps_its_prior_interval():
     assert (low, high) == pytest.approx((0.5, 9.5), abs=0.5)
 
 
+@pytest.mark.slow
 def test_refinement_reaches_the_exact_posterior_from_a_crude_estimator():
     def model(y):
         shape, rate = (numpyro.sample(name, dist.Uniform(0.2, 10)) for name in ("shape", "rate"))
@@ -256,6 +280,7 @@ def test_refinement_reaches_the_exact_posterior_from_a_crude_estimator():
         assert np.ptp(refined.interval(0.9)[name]) == pytest.approx(3.29 * sd, rel=0.15)
 
 
+@pytest.mark.slow
 def test_censored_data_give_about_scipys_fit_in_either_precision():
     def model(y):
         scale, shape = (numpyro.sample(name, dist.Uniform(1, 20)) for name in ("scale", "shape"))
@@ -277,9 +302,9 @@ def test_censored_data_give_about_scipys_fit_in_either_precision():
 @pytest.mark.parametrize(
     ("name", "summary"),
     [
-        ("scan", ts.summaries.Learned(steps=300)),
-        ("two sites", ts.summaries.Learned(steps=300)),
-        ("scan", ts.summaries.Score(3)),
+        pytest.param("scan", ts.summaries.Learned(steps=300), marks=pytest.mark.slow),
+        pytest.param("two sites", ts.summaries.Learned(steps=300), marks=pytest.mark.slow),
+        pytest.param("scan", ts.summaries.Score(3), marks=pytest.mark.slow),
         ("two sites", [ts.summaries.Moments(2), lambda data: data["x"] @ data["y"]]),
     ],
 )
