@@ -38,6 +38,11 @@ def solve_weighted(design: np.ndarray, weights: np.ndarray, moments: np.ndarray,
     return solve_normal_equations(gram, moments[..., None], ridge)[..., 0]
 
 
+def triangular_factor(rows: np.ndarray) -> np.ndarray:
+    """At most as many rows as there are columns, which stand in for ``rows`` in any least-squares fit."""
+    return np.asarray(np.linalg.qr(rows, mode="r"))
+
+
 class RidgePath:
     """Ridge regression from the products of a design's columns, factorised once for any ridge term."""
 

@@ -157,7 +157,8 @@ def descend(
             state, bases = _rebased(state, bases)
             bar.update(_ROUND)
             if (i + 1) % _CHECK_EVERY == 0 or i < _CHECK_EVERY or i + 1 == rounds:
-                score, fit, recent = float(_evaluate(objective, state.weights, held_out)), np.mean(recent), []
+                score = float(_evaluate(objective, state.weights, held_out))
+                fit, recent = float(np.mean(recent)), []
                 if score < best + 0.002:  # of near equals, the later has had a lower rate and is less noisy
                     best, best_fit, weights, worse = min(score, best), fit, state.weights, 0
                 # While the rate is high the score wanders, so only a rise against a better fit counts.

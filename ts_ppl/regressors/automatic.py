@@ -40,7 +40,8 @@ def _is_precise(rule: Rule, task: Task) -> bool:
     """Do the data shrink every parameter's spread tenfold? Then smooth corrections can do well."""
     held = task.held_out
     # Where sample sizes vary, the smallest decide.
-    held = held.take((held.inputs.known <= np.quantile(held.inputs.known, 0.1, axis=0)).all(1))
+    sizes = held.inputs.known
+    held = held.take(np.flatnonzero((sizes <= np.quantile(sizes, 0.1, axis=0)).all(1)))
     low, high = np.percentile(held.targets, [16, 84], axis=0)
     return bool((np.median(rule.predict(held.inputs).scale, axis=0) <= (high - low) / 20).all())
 

@@ -165,8 +165,8 @@ def _choose(task: Task, groups: Groups, link: Link | None, ridge: float | None) 
         scores[:] = np.reshape(in_threads(score, list(product(fitters, links))), scores.shape)
     # Values on a bound, as of a discrete target, would give a log link a boundless likelihood.
     scores[:, 1:, ((examples.targets == task.low) | (examples.targets == task.high)).mean(0) > 0.01] = -np.inf
-    scores = np.nan_to_num(scores, nan=-np.inf).reshape(-1, len(task.low))
-    best_form, best = np.divmod(scores.argmax(0), len(links))
+    by_choice = np.nan_to_num(scores, nan=-np.inf).reshape(-1, len(task.low))
+    best_form, best = np.divmod(by_choice.argmax(0), len(links))
     if len(forms) > 1:
         columns = groups[Encoded()]
         is_squashed = best_form[columns] == 1

@@ -22,7 +22,6 @@ from ts_ppl.summaries.iid.censored import CensoredQuantiles
 from ts_ppl.summaries.iid.frequencies import atoms
 from ts_ppl.summaries.iid.mixture import MixtureQuantiles
 from ts_ppl.summaries.regression.bands import Bands
-from ts_ppl.summaries.regression.excess_zeros import ExcessZeros
 from ts_ppl.summaries.regression.quadratic_forms import QuadraticForms
 from ts_ppl.summaries.series.autoregressive import memory
 from ts_ppl.summaries.series.dynamics import (
@@ -120,13 +119,9 @@ def _for_regression(block: Block, context: Context) -> Choice:
     chosen: Choice = [(LeastSquares(), block)]
     if block.design is None or block.width > _FEW_COLUMNS:
         return chosen
-    curves, domain = block.design.shape[1], block.domain
     # More curves than parameters mean a nonlinear model.
-    if curves > max(context.num_targets, block.rows / 2):
+    if block.design.shape[1] > max(context.num_targets, block.rows / 2):
         chosen += [(Bands.of_curves(block.design), block)]
-    counts = domain.discrete and (domain.low == -0.5).all() and np.isinf(domain.high).all()
-    if counts and block.clusters > 1 and curves < _FEW_VALUES:
-        chosen += [(ExcessZeros(), block)]
     return chosen
 
 

@@ -51,8 +51,8 @@ class Estimator(TrainedStages, Printable):
         self._verify_functions()
         if self.frozen_loss:
             self.frozen_loss.verify()
-        values = {field.name: getattr(self, field.name) for field in fields(TrainedStages)}
-        return TrainedStages(**values | {"loss": self.frozen_loss or self.loss})
+        stages = TrainedStages(*(getattr(self, field.name) for field in fields(TrainedStages)))
+        return replace(stages, loss=self.frozen_loss or self.loss)
 
     @property
     def validation(self) -> pd.DataFrame:

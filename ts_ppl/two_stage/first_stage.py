@@ -90,7 +90,7 @@ class FirstStage:
             site, size, quantiles = sample
             if self.sizes and not (size == nominal_size(self.sizes) and quantiles.are_order_statistics(size)):
                 return {}
-            earlier = by_site.get(site, (size, []))[1]
+            earlier = by_site[site][1] if site in by_site else np.zeros(0)
             by_site[site] = size, np.union1d(earlier, quantiles.ranks(size)).astype(int)
         return {site: ranks for site, ranks in by_site.items() if site not in needed_whole}
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from ts_ppl._core.errors import ModelError
 from ts_ppl._core.labels import unflatten
+from ts_ppl._core.least_squares import triangular_factor
 from ts_ppl._core.limits import require_choice, require_positive
 from ts_ppl._core.seeds import generator
 from ts_ppl.losses import Squared
@@ -95,7 +96,7 @@ class _StreamedTextbook:
 
     def __init__(self, pilot: Pilot, ridge: float | None):
         self.pilot, self.ridge = pilot, ridge
-        self._factors = [np.zeros((0, sum(fitted.shape))) for fitted in pilot.coefficients]
+        self._factors: list[np.ndarray] = [np.zeros((0, sum(fitted.shape))) for fitted in pilot.coefficients]
 
     def add(self, blocks: Iterable[Examples]) -> Pilot:
         """The solution on these examples and all the earlier ones."""
@@ -104,7 +105,7 @@ class _StreamedTextbook:
             targets, root = pilot.link(block.targets), np.sqrt(block.weights)[:, None]
             for i, (features, scaler) in enumerate(zip(pilot.features, pilot.scalers, strict=True)):
                 rows = with_intercept(scaler(features(block.inputs)), targets[:, pilot.columns[i]]) * root
-                self._factors[i] = np.linalg.qr(np.vstack([self._factors[i], rows]), mode="r")
+                self._factors[i] = triangular_factor(np.vstack([self._factors[i], rows]))
         coefficients = []
         for factor, scaler in zip(self._factors, pilot.scalers, strict=True):
             design, targets = np.split(factor, [len(scaler.columns) + 1], axis=1)

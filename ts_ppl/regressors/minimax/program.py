@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ts_ppl._core.errors import FitError
+from ts_ppl._core.least_squares import triangular_factor
 from ts_ppl.losses import Huber, Quantile, Separable, Squared
 
 _TOLERANCE, _MOST_ROUNDS, _MOST_BOUNDS = 1e-4, 200, 15
@@ -45,7 +46,7 @@ class Risks:
         matrix = np.column_stack([design, errors + offset]) * np.sqrt(weights * curvature)[:, None]
         if (constant := (weights * floor).sum()) > 0:
             matrix = np.vstack([matrix, np.append(0 * at, np.sqrt(constant))])
-        return np.linalg.qr(matrix, mode="r")
+        return triangular_factor(matrix)
 
 
 def _quadratic_bound(loss: Separable, errors: np.ndarray) -> tuple[np.ndarray | float, ...]:
@@ -98,7 +99,7 @@ class _ConeProgram:
         last = np.inf
         for _ in range(1 if self.worst.loss == Squared() else _MOST_BOUNDS):
             cost = np.vstack([np.sqrt(price) * self.average.factor(0, self.point), ridge])
-            value, multipliers = self._generate(np.linalg.qr(cost, mode="r"), limit)
+            value, multipliers = self._generate(triangular_factor(cost), limit)
             if last - value < 3 * _TOLERANCE * value:
                 break
             last = value

@@ -1,4 +1,7 @@
-"""A zero-inflated Poisson regression: part of the first stage for counts with covariates and extra zeros."""
+"""A zero-inflated Poisson regression, which saved estimators may hold.
+
+No default chooses it, since ``LeastSquares`` alone leaves the second stage nearly as accurate.
+"""
 
 from dataclasses import dataclass
 
