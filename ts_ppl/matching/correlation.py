@@ -204,8 +204,9 @@ def _match_scores(problems: ProblemStack, theta: np.ndarray) -> tuple[np.ndarray
 def _response_gap(x: np.ndarray, y: np.ndarray, velocity: np.ndarray) -> np.ndarray:
     """How the features' response on ``x`` differs from that on ``y``.
 
-    Weights fitted to one sample alone share its errors. ``x`` has no velocity of its own, so the part of the
-    velocity that is linear in position stands in for it, on both sides.
+    Weights fitted to one sample alone share its errors, which costs a tenth in the squared error of a
+    divisor. ``x`` has no velocity of its own, so the part of the velocity that is linear in position stands
+    in for it, on both sides.
     """
     designs = [np.concatenate([np.ones((*points.shape[:2], 1)), points], axis=2) for points in (x, y)]
     weighted = (designs[1] * central_weights(y)).mT

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ts_ppl._core.arrays import padded_rows
+from ts_ppl._jax.callbacks import with_exact_callbacks
 from ts_ppl._jax.tracing import Traced, trace
 
 # Up to this many parameters the Jacobian is cheap, and one compiled function serves every request.
@@ -48,7 +49,11 @@ def _derivative(function: Traced, tangent: Any, theta: Any, *inputs: Any) -> Any
 
 def _for_stacks(one_problem: Callable[..., Any]) -> Callable[..., Any]:
     """Compiled for stacked arguments. The traced function is an argument, so equal ones compile once."""
-    return jax.jit(lambda function, *stacks: jax.vmap(functools.partial(one_problem, function))(*stacks))
+
+    def run(function: Traced, *stacks: Any) -> Any:
+        return with_exact_callbacks(jax.vmap(functools.partial(one_problem, function)))(*stacks)
+
+    return jax.jit(run)
 
 
 @_for_stacks
