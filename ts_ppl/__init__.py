@@ -14,7 +14,8 @@ if TYPE_CHECKING:
     from ts_ppl.inference.nuts import nuts
     from ts_ppl.matching import Match, match
     from ts_ppl.model.problem import Problem, simulator
-    from ts_ppl.report import Assessment, Comparison, assess, compare
+    from ts_ppl.report.assessment import Assessment, assess
+    from ts_ppl.report.comparison import Comparison, compare
     from ts_ppl.results.estimate import Estimate
     from ts_ppl.results.posterior import Posterior
     from ts_ppl.simulation import Simulations, simulate
@@ -33,7 +34,8 @@ _HOMES = {
     "matching": ("Match", "match"),
     "batching.batch": ("Batch",),
     "model.problem": ("Problem", "simulator"),
-    "report": ("Assessment", "Comparison", "assess", "compare"),
+    "report.assessment": ("Assessment", "assess"),
+    "report.comparison": ("Comparison", "compare"),
     "simulation": ("Simulations", "simulate"),
     "two_stage": ("Estimator", "load", "train"),
 }

@@ -129,7 +129,7 @@ def page(outcomes: Outcomes, title: str) -> str:
 
     problem = outcomes.problem
     masks = [np.broadcast_to(problem.observations[n].mask, y.shape) for n, y in problem.observed.items()]
-    context = _context(outcomes, _PAGE_PARAMETERS) | {
+    context: dict[str, Any] = _context(outcomes, _PAGE_PARAMETERS) | {
         "title": title,
         "images": images(outcomes),
         "size": sum(int(mask.sum()) for mask in masks),

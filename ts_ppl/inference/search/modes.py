@@ -176,7 +176,6 @@ class _SearchRound:
         ends, width = Searches.join([ends, beyond])[order], count + 1
 
         kept = self._finish_stalled(ends, starts.scales[::count], width)
-        _drop_repeats(ends, kept, width)
         ends.scales[kept] = _widened_scales(density, ends[kept])
         return [
             (starts[i * count : (i + 1) * count], ends[i * width + np.flatnonzero(marks)])
@@ -222,7 +221,7 @@ class _SearchRound:
             after = Newton(iterations=20).maximise(self.density, evolved)
             reached = np.maximum(restarts.log_densities, after.log_densities)
             finished = leaders[evolved.converged & evolved.resolved & (evolved.log_densities > reached - 5)]
-            kept[finished], stalled[_near(ends, finished, width, 5)] = True, False
+            kept[finished], stalled[_near(ends, finished, width)] = True, False
             ends.converged[leaders] = stalled[leaders] = False
         return kept
 
@@ -234,21 +233,12 @@ def _highest(ends: Searches, among: np.ndarray, width: int) -> np.ndarray:
     return best[among[best]]
 
 
-def _near(ends: Searches, leaders: np.ndarray, width: int, sds: float) -> np.ndarray:
-    """The indices of the searches that ended within ``sds`` of their data set's leader."""
+def _near(ends: Searches, leaders: np.ndarray, width: int) -> np.ndarray:
+    """The indices of the searches that ended within five standard deviations of their data set's leader."""
     neighbours = leaders[:, None] // width * width + np.arange(width)
     with np.errstate(all="ignore"):
         offsets = ends.points[neighbours] - ends.points[leaders, None]
-        return neighbours[(np.linalg.solve(ends.scales[leaders], offsets.mT) ** 2).sum(1) < sds**2]
-
-
-def _drop_repeats(ends: Searches, kept: np.ndarray, width: int) -> None:
-    """Unmarks all but the highest search at each smooth maximum, for all the data sets at once."""
-    left = kept & ends.converged
-    while (leaders := _highest(ends, left, width)).size:
-        repeats = _near(ends, leaders, width, 1)
-        kept[repeats] = left[repeats] = False
-        kept[leaders], left[leaders] = True, False
+        return neighbours[(np.linalg.solve(ends.scales[leaders], offsets.mT) ** 2).sum(1) < 5**2]
 
 
 @np.errstate(all="ignore")
