@@ -10,7 +10,7 @@ import pandas as pd
 def as_numbers(value: Any) -> np.ndarray | None:
     """``value`` as a bool, int64 or float64 array with NaN for missing entries; None if it is not numeric."""
     if isinstance(value, np.ma.MaskedArray):
-        value = value.astype(float).filled(np.nan)
+        value = np.ma.filled(value.astype(float), np.nan)
     if isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
         return None
     try:

@@ -18,6 +18,7 @@ from ts_ppl.matching.kernels import Laplace
 from ts_ppl.matching.problems import (
     ProblemStack,
     decorrelated_units,
+    project,
     slice_directions,
     standardized_center_and_spread,
 )
@@ -149,7 +150,7 @@ def two_sample_test(problems: ProblemStack, theta: np.ndarray) -> TwoSampleTest:
     directions = slice_directions(x.shape[2])
     distance, p_value = np.zeros(len(x)), np.ones(len(x))
     for direction in directions.T:
-        lines = [points @ direction[:, None] for points in (x, y)]
+        lines = [project(points, direction[:, None]) for points in (x, y)]
         center, spread = standardized_center_and_spread(lines[0])
         first, second = (_TEST_FEATURES.moments((line - center) / spread) for line in lines)
         distances, tails = [], []

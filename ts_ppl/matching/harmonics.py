@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ts_ppl.matching.problems import slice_directions
+from ts_ppl.matching.problems import project, slice_directions
 
 
 class FeatureMoments(NamedTuple):
@@ -39,7 +39,7 @@ class Harmonics:
 
     def _waves(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         directions = slice_directions(points.shape[2])
-        along = np.clip(points @ directions / self.width, -1e100, 1e100)
+        along = np.clip(project(points, directions) / self.width, -1e100, 1e100)
         bell = 2 / (1 + along**2)
         turn = (bell - 1) + 1j * (bell * along)
         waves = np.empty((*turn.shape, self.count), dtype=complex)

@@ -16,7 +16,7 @@ from ts_ppl._core.errors import DataError, ModelError
 from ts_ppl._core.limits import require_choice
 from ts_ppl._jax.tracing import Traced
 from ts_ppl.matching.derivatives import in_blocks, trace_differentiable
-from ts_ppl.matching.problems import slice_directions
+from ts_ppl.matching.problems import project, slice_directions
 
 MAX_PAIRS = 10**10
 _PAIRS_PER_BLOCK = 2**17
@@ -63,7 +63,7 @@ class Laplace(Kernel):
         directions = slice_directions(x.shape[2])
         totals, slopes = np.zeros((len(y), 2)), np.zeros((len(y), 2, *y.shape[1:]))
         for direction in directions.T:
-            line = _sum_on_line(x @ direction, y @ direction)
+            line = _sum_on_line(*(project(points, direction[:, None])[..., 0] for points in (x, y)))
             totals += line.totals / directions.shape[1]
             slopes += line.slopes * (direction / directions.shape[1])
         return KernelSums(totals, slopes)

@@ -75,7 +75,7 @@ class Moments(Method):
             theta, [(powers <= limit).tolist() for limit in limits], "Give Moments more powers."
         )
         pooled = np.concatenate([equations.problems.x, equations.problems.simulate(theta)], axis=1)
-        terms = raised(equations.project(pooled), powers).reshape(len(theta), -1, pooled.shape[1])
+        terms = raised(equations.along_directions(pooled), powers).reshape(len(theta), -1, pooled.shape[1])
         chosen = np.asarray(equations.weights)
         weights = _whitener(chosen @ terms) @ chosen
         return replace(equations, weights=weights).solve(theta, 1e-9, self.max_steps)

@@ -24,7 +24,7 @@ class StandardUnits(NamedTuple):
     matrix: np.ndarray
 
     def apply(self, values: np.ndarray) -> np.ndarray:
-        return (values - self.center) @ self.matrix
+        return project(values - self.center, self.matrix)
 
 
 @dataclass(frozen=True)
@@ -130,12 +130,17 @@ class ProblemStack:
         if isinstance(engine, Autodiff) and theta.shape[1] > FORWARD_PARAMETERS:
 
             def pull_back(slope: np.ndarray) -> Any:
-                return engine.pull_back(theta, slope @ self.units.matrix.mT, self.inputs)
+                return engine.pull_back(theta, project(slope, self.units.matrix.mT), self.inputs)
 
             return self.simulate(theta), pull_back
         values, jacobian = self.linearize(theta)
         stacked = jacobian.reshape(len(self), -1, theta.shape[1])
         return values, lambda slope: (slope.reshape(len(self), 1, -1) @ stacked)[:, 0]
+
+
+def project(values: np.ndarray, matrix: np.ndarray) -> np.ndarray:
+    """``values @ matrix``. NumPy's product is slow over an axis of length one, as scalar samples have."""
+    return values * matrix if values.shape[-1] == 1 else values @ matrix
 
 
 def center_and_spread(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

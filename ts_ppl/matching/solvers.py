@@ -13,7 +13,7 @@ import numpy as np
 
 from ts_ppl._core.errors import ModelError
 from ts_ppl._core.limits import require_count
-from ts_ppl.matching.problems import ProblemStack, central_weights
+from ts_ppl.matching.problems import ProblemStack, central_weights, project
 
 # (rows of the stack, their transformed samples) -> (loss, its slope in the samples)
 SampleLoss = Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]
@@ -195,17 +195,17 @@ class EstimatingEquations:
     directions: np.ndarray
     weights: np.ndarray | None = None
 
-    def project(self, values: np.ndarray) -> np.ndarray:
+    def along_directions(self, values: np.ndarray) -> np.ndarray:
         """Samples of shape ``(b, m, d)`` along each direction: ``(b, r, m)``."""
-        return np.ascontiguousarray((values @ self.directions).mT)
+        return np.ascontiguousarray(project(values, self.directions).mT)
 
     @cached_property
     def _target(self) -> np.ndarray:
-        return self.statistics(np.arange(len(self.problems)), self.project(self.problems.x))[0]
+        return self.statistics(np.arange(len(self.problems)), self.along_directions(self.problems.x))[0]
 
     def _residual(self, rows: np.ndarray, y: np.ndarray, jacobian: np.ndarray) -> tuple[np.ndarray, ...]:
         """The residuals ``(b, q)``, and their derivatives ``(b, q, p)`` in the parameters."""
-        values, slopes = self.statistics(rows, self.project(y))
+        values, slopes = self.statistics(rows, self.along_directions(y))
         count, size, columns, parameters = jacobian.shape
         rates = slopes.reshape(count, -1, size) @ jacobian.reshape(count, size, -1)
         rates = np.einsum("brkdp,dr->brkp", rates.reshape(*values.shape, columns, -1), self.directions)
