@@ -113,6 +113,7 @@ def test_proposal_and_weight_set_the_prior(options, prior):
     assert abs(z) < 0.12
 
 
+@pytest.mark.slow
 def test_recorded_pairs_train_with_or_without_the_model():
     rng = np.random.default_rng(2)
     rate = np.sort(rng.gamma(2, size=20_000))

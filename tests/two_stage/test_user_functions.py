@@ -138,6 +138,7 @@ def test_what_cannot_be_frozen_is_refused_while_it_differs(options, set_cost, tm
     assert point(estimator) == before
 
 
+@pytest.mark.slow
 def test_refine_keeps_the_loss_of_training(set_cost):
     def refined(estimator):
         return estimator.refine(PROBLEM, num_simulations=300).point["rate"]
