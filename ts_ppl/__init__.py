@@ -7,13 +7,14 @@ if TYPE_CHECKING:
     from ts_ppl import distributions, features, losses, matching, regressors, summaries
     from ts_ppl._core.errors import DataError, FitError, ModelError, ReliabilityWarning
     from ts_ppl.batching.batch import Batch
+    from ts_ppl.batching.simulator import simulator
     from ts_ppl.bounds import Bound, crlb
     from ts_ppl.inference.automatic import posterior
     from ts_ppl.inference.importance import weighted
     from ts_ppl.inference.mle import mle
     from ts_ppl.inference.nuts import nuts
     from ts_ppl.matching import Match, match
-    from ts_ppl.model.problem import Problem, simulator
+    from ts_ppl.model.problem import Problem
     from ts_ppl.report.assessment import Assessment, assess
     from ts_ppl.report.comparison import Comparison, compare
     from ts_ppl.results.estimate import Estimate
@@ -33,7 +34,8 @@ _HOMES = {
     "inference.nuts": ("nuts",),
     "matching": ("Match", "match"),
     "batching.batch": ("Batch",),
-    "model.problem": ("Problem", "simulator"),
+    "batching.simulator": ("simulator",),
+    "model.problem": ("Problem",),
     "report.assessment": ("Assessment", "assess"),
     "report.comparison": ("Comparison", "compare"),
     "simulation": ("Simulations", "simulate"),

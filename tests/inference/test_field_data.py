@@ -10,7 +10,7 @@ import pytest
 from scipy import optimize, special, stats
 
 import ts_ppl as ts
-from ts_ppl.model.flagged import accurate
+from ts_ppl.distributions.numpyro_censored import accurate
 
 PRIORS = {
     "log-uniform": (dist.LogUniform(1e-2, 1e7), dist.LogUniform(0.05, 50.0)),

@@ -15,7 +15,7 @@ from numpyro.infer.reparam import LocScaleReparam
 from scipy import stats
 
 import ts_ppl as ts
-from ts_ppl.model.data_arguments import plain_argument
+from ts_ppl.model.feedback import plain_argument
 
 Y = np.random.default_rng(0).normal(1, 1, 12)
 

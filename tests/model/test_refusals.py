@@ -11,7 +11,7 @@ from numpyro import handlers
 from numpyro.contrib.control_flow import scan
 
 import ts_ppl as ts
-from ts_ppl.model.obstacles import likelihood_obstacle, require_simulation, simulation_obstacles
+from ts_ppl.model.requirements import likelihood_refusal, require_simulation, simulation_refusals
 
 Y = np.random.default_rng(0).gamma(3, 1, 20)
 
@@ -85,7 +85,7 @@ def test_training_is_refused_and_the_likelihood_is_not(name):
     problem = ts.simulator(model).bind(Y)
     with pytest.raises(ts.ModelError, match="(?s)" + message):
         ts.train(problem)
-    assert likelihood_obstacle(problem, gradient=True) is None
+    assert likelihood_refusal(problem, gradient=True) is None
 
 
 def started_scan(y):
@@ -129,12 +129,12 @@ def test_what_the_likelihood_lacks_is_named():
     noise = ts.simulator(
         lambda: numpyro.deterministic("y", m() + numpyro.sample("e", dist.Normal())), data=["y"]
     )
-    assert "'y' is deterministic" in likelihood_obstacle(noise.bind())
-    assert "no observed data" in likelihood_obstacle(
+    assert "'y' is deterministic" in likelihood_refusal(noise.bind())
+    assert "no observed data" in likelihood_refusal(
         ts.simulator(lambda: observe(m(), None), data=["y"]).bind()
     )
     opaque = ts.simulator(lambda y: (m(), numpyro.sample("y", Sampled(), obs=y)))
-    assert "'y' has no log_prob" in likelihood_obstacle(opaque.bind(Y))
+    assert "'y' has no log_prob" in likelihood_refusal(opaque.bind(Y))
 
 
 def forecast(y):
@@ -158,7 +158,7 @@ def test_a_likelihood_that_would_freeze_noise_or_has_no_density_is_refused(model
 
 def test_obstacles_tell_priors_from_data():
     kinds = {
-        name: [found.kind for found in simulation_obstacles(ts.simulator(REFUSED[name][0]).bind(Y))]
+        name: [found.kind for found in simulation_refusals(ts.simulator(REFUSED[name][0]).bind(Y))]
         for name in ("flat", "prior from data", "stale scan", "scale")
     }
     assert kinds == {

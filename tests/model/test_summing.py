@@ -13,7 +13,7 @@ from numpyro.contrib.control_flow import scan
 from scipy import special, stats
 
 import ts_ppl as ts
-from ts_ppl.model.obstacles import likelihood_obstacle
+from ts_ppl.model.requirements import likelihood_refusal
 
 Y = np.random.default_rng(0).normal(1, 1.5, (30, 2))
 normal = stats.norm.logpdf
@@ -89,7 +89,7 @@ EXACT = {
 def test_the_sum_is_the_marginal_likelihood(name):
     body, y, exact = EXACT[name]
     problem = bound(body, y)
-    assert likelihood_obstacle(problem) is None
+    assert likelihood_refusal(problem) is None
     found = density(problem, m=1.5)
     assert found.log_likelihood == pytest.approx(exact(y), rel=1e-12)
     assert found.log_prior == pytest.approx(normal(1.5, 0, 2))
@@ -111,7 +111,7 @@ def test_a_prior_that_reads_a_discrete_site_becomes_a_mixture():
 
     problem = ts.simulator(model).bind(Y[:, 0])
     found = density(problem, m=0.2)
-    assert likelihood_obstacle(problem) is None
+    assert likelihood_refusal(problem) is None
     assert found.log_prior == pytest.approx(np.log(stats.norm.pdf(0.2, 0, [0.1, 3.1]) @ [0.8, 0.2]))
     assert found.log_likelihood == pytest.approx(normal(Y[:, 0], 0.2).sum())
 

@@ -1,6 +1,3 @@
-import functools
-import types
-
 import jax
 import numpy as np
 import numpyro
@@ -13,7 +10,6 @@ from scipy import stats
 
 import ts_ppl as ts
 from ts_ppl.distributions import BlackBox
-from ts_ppl.distributions.code_digest import code_digest
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*atypical:ts_ppl.ReliabilityWarning")
 
@@ -156,58 +152,6 @@ def test_serial_dependence_is_found_from_draws():
 
     estimator = ts.train(series.bind(), num_simulations=1500, regressor=LINEAR)
     assert estimator.validation.loc["phi", "rmse"] < 0.11  # the bound is about 0.09, and the prior's sd 0.46
-
-
-class Machine:
-    def __init__(self, scale):
-        self.scale, self.runs, self.log = scale, 0, []
-
-    def __call__(self, rng):
-        self.runs += 1
-        self.log.append(self.runs)
-        return rng.normal(0, self.scale)
-
-
-def test_digests_tell_functions_and_what_they_read_apart():
-    def scaled(value):
-        return lambda rng: rng.normal(0, value)
-
-    def through(helper):
-        return lambda rng: helper(rng)
-
-    def configured(settings):
-        return lambda rng: rng.normal(0, settings.scale)
-
-    def variants():
-        values = [1.0, 2.0, np.ones(2000), np.append(np.ones(1999), 2), {"a": 1}, {"a": 2}, [1], "1"]
-        yield from map(scaled, [*values, stats.norm(0, 1), stats.norm(0, 2), np.sin, np.cos])
-        yield from (lambda a, b: a - b, lambda a, b: b - a, lambda a, b=1: a - b)
-        yield from (through(scaled(1)), through(scaled(2)), Machine(1), Machine(2), Machine(3).__call__)
-        yield from (functools.partial(scaled, value) for value in (1, 2))
-        yield from (configured(types.SimpleNamespace(scale=value)) for value in (1, 2))
-        yield from (eval(source) for source in ("lambda a, b: a * b", "lambda a, b: a / b"))
-
-    digests = list(map(code_digest, variants()))
-    assert len(set(digests)) == len(digests)
-    assert digests == list(map(code_digest, variants()))
-
-
-def test_digests_ignore_what_the_code_itself_changes():
-    count, tally, seen, machine = 0, {"calls": 0}, [], Machine(1)
-
-    def note(value):
-        seen.append(value)
-
-    def counting(rng):
-        nonlocal count
-        count += 1
-        tally["calls"] += 1
-        note(len(seen))
-        return machine(rng)
-
-    before = code_digest(counting)
-    counting(np.random.default_rng(0))
-    assert code_digest(counting) == before
 
 
 @pytest.mark.parametrize("count", [200, 500])

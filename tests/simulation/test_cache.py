@@ -17,6 +17,7 @@ from ts_ppl.simulation import cache
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*atypical:ts_ppl.ReliabilityWarning")
 BOX = problem_of()
+REPLAYED = 2  # of each small stream of draws
 TRAINING = {"num_simulations": 530, "regressor": LINEAR, "summary": ts.summaries.Quantiles(3)}
 
 
@@ -37,17 +38,17 @@ def test_a_killed_driver_resumes_with_nothing_lost_or_repeated(tmp_path):
     problem = problem_of(functools.partial(doomed, marker=marker, at=at))
     resumed, count = counted(ts.simulate, problem, 120, cache=folder, chunk_size=7)
     assert_same(resumed, expected)
-    assert count == 120 - 40
+    assert count == 120 - 40 + REPLAYED
     fewer, count = counted(ts.simulate, problem, 13, cache=folder)
     assert_same(fewer, expected[:13])
-    assert count == 0
+    assert count == REPLAYED
 
 
 def test_training_goes_on_from_a_smaller_run(tmp_path):
     ts.train(BOX, cache=tmp_path, chunk_size=100, **TRAINING)
     more = TRAINING | {"num_simulations": 600}
     resumed, count = counted(ts.train, BOX, cache=tmp_path, chunk_size=33, **more)
-    assert count == 70
+    assert count == 70 + 2 * REPLAYED
     assert_same_estimator(resumed, ts.train(BOX, **more), np.linspace(0.1, 2, 3 * SIZE).reshape(3, SIZE))
 
 
@@ -64,7 +65,7 @@ def test_damaged_files_are_redone_and_foreign_ones_left(tmp_path):
     (tmp_path / "ts_ppl-model.safetensors").write_bytes(b"")
     redone, count = counted(ts.simulate, BOX, 50, cache=tmp_path, chunk_size=10)
     assert_same(redone, expected)
-    assert count == 30
+    assert count == 30 + REPLAYED
     assert contents(tmp_path).items() >= foreign.items()
 
 
@@ -115,15 +116,61 @@ def test_covariates_count_and_observations_do_not(tmp_path):
         ts.simulate(line.bind(x[::-1], x), 300, cache=tmp_path)
 
 
-def test_a_repaired_simulator_can_keep_its_cache(tmp_path):
-    def repaired(rng, rate, size):
+def test_a_reworded_simulator_keeps_its_cache_and_a_changed_one_needs_an_identity(tmp_path):
+    def reworded(rng, rate, size):
         return scale_models.waiting_times(rng, rate, size)
 
+    def changed(rng, rate, size):
+        return reworded(rng, rate, size)[::-1]
+
     ts.simulate(BOX, 10, cache=tmp_path)
+    assert counted(ts.simulate, problem_of(reworded), 12, cache=tmp_path)[1] == 2 + REPLAYED
     with pytest.raises(ts.DataError) as raised:
-        ts.simulate(problem_of(repaired), 12, cache=tmp_path)
+        ts.simulate(problem_of(changed), 14, cache=tmp_path)
     identity = re.search(r"identity='(\w+)'", str(raised.value))[1]
-    assert counted(ts.simulate, problem_of(repaired, identity=identity), 12, cache=tmp_path)[1] == 2
+    assert counted(ts.simulate, problem_of(changed, identity=identity), 14, cache=tmp_path)[1] == 2
+
+
+def test_an_identity_skips_the_replay_and_has_to_stay(tmp_path):
+    ts.simulate(problem_of(identity="first"), 10, cache=tmp_path)
+    assert counted(ts.simulate, problem_of(identity="first"), 10, cache=tmp_path)[1] == 0
+    with pytest.raises(ts.DataError, match="identity='first'"):
+        ts.simulate(problem_of(identity="second"), 10, cache=tmp_path)
+
+
+def test_an_object_that_fills_in_a_default_is_told_from_one_with_another_value(tmp_path):
+    class Machine:
+        def __init__(self, sd=None):
+            self.sd = sd
+
+        def __call__(self, rng, rate, size):
+            if self.sd is None:
+                self.sd = 1.0
+            return rng.normal(rate, self.sd, size)
+
+    first = ts.simulate(problem_of(Machine()), 20, cache=tmp_path)
+    assert_same(ts.simulate(problem_of(Machine(1.0)), 20, cache=tmp_path), first)
+    with pytest.raises(ts.DataError, match="the code that draws site 'y'"):
+        ts.simulate(problem_of(Machine(10.0)), 20, cache=tmp_path)
+
+
+@pytest.mark.parametrize(
+    "call", [ts.simulate, lambda p, n, **o: ts.train(p, **TRAINING | o | {"num_simulations": n})]
+)
+def test_an_edited_file_is_refused_even_for_the_same_problem(tmp_path, call):
+    (settings := tmp_path / "sd.txt").write_text("1")
+    problem = problem_of(lambda rng, rate, size: rng.normal(rate, float(settings.read_text()), size))
+    call(problem, 100, cache=tmp_path / "cache")
+    before = contents(tmp_path / "cache")
+    settings.write_text("10")
+    with pytest.raises(ts.DataError, match="a file that it reads"):
+        call(problem, 200, cache=tmp_path / "cache")
+    assert contents(tmp_path / "cache") == before
+
+
+def test_a_large_run_replays_under_a_hundredth(tmp_path):
+    ts.simulate(BOX, 2000, cache=tmp_path)
+    assert 2 <= counted(ts.simulate, BOX, 2000, cache=tmp_path)[1] < 20
 
 
 def test_a_newer_format_is_refused(tmp_path, monkeypatch):
@@ -139,6 +186,8 @@ def test_format_one_opens_for_good(tmp_path):
     folder = shutil.copytree(Path(__file__).with_name("cache-format-1"), tmp_path / "cache")
     draws, simulated = counted(ts.simulate, BOX, 8, cache=folder, chunk_size=4)
     estimator, trained = counted(ts.train, BOX, cache=folder, chunk_size=512, **TRAINING)
-    assert simulated == trained == 0
+    assert (simulated, trained) == (REPLAYED, 2 * REPLAYED)
     assert draws.params["rate"][0] == 1.3363224583214728
     assert estimator.estimate(np.linspace(0.02, 1.5, SIZE)).point["rate"] == pytest.approx(1.34, rel=0.3)
+    with pytest.raises(ts.DataError, match="the code that draws site 'y'"):
+        ts.simulate(problem_of(lambda rng, rate, size: rng.gamma(2, rate, size)), 8, cache=folder)

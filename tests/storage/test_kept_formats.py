@@ -10,6 +10,7 @@ import sys
 
 import numpy as np
 import pytest
+from box_models import waits
 from stored_estimators import lifetimes, needs, regression, results
 from write_format import FORMATS, stored_fields
 
@@ -115,3 +116,19 @@ def test_an_older_file_passes_through_the_migrations(monkeypatch, tmp_path):
     monkeypatch.undo()
     with pytest.raises(ts.DataError, match=r"newer .* Upgrade ts_ppl"):
         ts.load(tmp_path / "new")
+
+
+@pytest.mark.parametrize("folder", sorted({path.parent for path in FILES}), ids=lambda path: path.name)
+def test_a_kept_file_knows_its_black_box(folder):
+    y = np.random.default_rng(0).exponential(0.7, 45)
+    for name, data, identity in [
+        ("box", y[:30], None),
+        ("box_sizes", y, None),
+        ("box_named", y[:30], "first version"),
+    ]:
+        estimator = ts.load(folder / f"{name}.safetensors")
+        assert estimator.estimate(waits.bind(data, identity=identity)).point == estimator.estimate(data).point
+        with pytest.raises(ts.DataError, match="concentration of site 'rate'"):
+            estimator.estimate(waits.bind(data, 3.5, identity=identity))
+    with pytest.raises(ts.DataError, match="identity='first version'"):
+        estimator.estimate(waits.bind(data, identity="second version"))

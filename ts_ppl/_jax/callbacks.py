@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn
 
+from ts_ppl._jax.identity import UFUNC
 from ts_ppl._jax.jaxprs import interpret, rewrite
 
 
@@ -46,6 +47,16 @@ def on_host(function: Callable[..., np.ndarray], shape: tuple[int, ...], dtype: 
     """``function`` of NumPy arrays. Under ``vmap`` it runs once, with the mapped axes in front of each."""
     kind = jax.ShapeDtypeStruct(shape, jnp.result_type(dtype))
     return _by_bytes(lambda *values: [function(*values)], [kind], *map(jnp.asarray, arguments))[0]
+
+
+def ufunc_on_host(ufunc: np.ufunc, *arguments: Any) -> jax.Array:
+    """An elementwise function of SciPy's. Its name says what it computes, so the trace is not opaque."""
+
+    def call(*arrays: jax.Array) -> jax.Array:
+        return on_host(ufunc, arrays[0].shape, float, *arrays)
+
+    call.__name__ = UFUNC + ufunc.__name__
+    return jax.jit(call)(*jnp.broadcast_arrays(*(jnp.asarray(argument, float) for argument in arguments)))
 
 
 def _exact(equation: JaxprEqn) -> Callable[..., Any] | None:

@@ -8,16 +8,17 @@ custom derivative is taken to be the derivative of its function.
 import dataclasses
 import enum
 import hashlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
-from ts_ppl._jax.jaxprs import CALLS, Scan, bodies, equations, interpret, is_jaxpr
+from ts_ppl._jax.jaxprs import CALLS, Scan, bodies, interpret, is_jaxpr
 
 _CALLBACKS = frozenset(["pure_callback", "io_callback", "buffer_callback", "ffi_call"])
+UFUNC = "ts_ppl ufunc "  # starts the name of a jitted function whose only callback is the ufunc named next
 
 
 def digest(*parts: Any) -> str:
@@ -51,9 +52,22 @@ def _plain(value: Any) -> Any:
     return "" if unseen else repr(value)
 
 
+def _is_ufunc(equation: JaxprEqn) -> bool:
+    return equation.primitive.name == "jit" and equation.params["name"].startswith(UFUNC)
+
+
+def callbacks(traced: ClosedJaxpr) -> Iterator[Any]:
+    """The code that it runs on the host, which the trace does not show."""
+    for equation in traced.eqns:
+        if equation.primitive.name in _CALLBACKS:
+            yield equation.params.get("callback")
+        elif not _is_ufunc(equation):
+            for body in bodies(equation):
+                yield from callbacks(body)
+
+
 def is_opaque(traced: ClosedJaxpr) -> bool:
-    """Does it run code that the trace does not show?"""
-    return any(equation.primitive.name in _CALLBACKS for equation in equations(traced))
+    return bool(list(callbacks(traced)))
 
 
 def output_digests(
@@ -70,7 +84,7 @@ def output_digests(
         if (results := special(equation, operands)) is not None:
             return results
         name = equation.primitive.name
-        if name in CALLS:
+        if name in CALLS and not _is_ufunc(equation):
             results = of(bodies(equation)[0], operands)
             return results if name == "jit" else [digest(name, result) for result in results]
         if name == "cond":

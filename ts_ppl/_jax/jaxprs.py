@@ -1,5 +1,6 @@
 """The one walker, interpreter and rewriter of jaxprs. Every analysis is a rule that it is given."""
 
+import itertools
 import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
@@ -7,6 +8,7 @@ from typing import Any, NamedTuple
 
 import jax
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
+from jax.interpreters.partial_eval import dce_jaxpr_consts
 
 # From an equation and what is known of its operands, to the same of its results.
 Rule = Callable[[JaxprEqn, list[Any]], Sequence[Any]]
@@ -108,29 +110,38 @@ class Scan(NamedTuple):
 
 
 def interpret_inside(
-    equation: JaxprEqn, operands: Sequence[Any], run: Callable[[ClosedJaxpr, list[Any]], list[Any]]
+    equation: JaxprEqn, operands: Sequence[Any], run: Callable[..., list[Any]], per_step: Any = None
 ) -> list[Any] | None:
-    """A call, scan or conditional, with ``run`` in place of its bodies; None for any other equation.
+    """A call, scan or conditional, with ``run(body, operands, per_step)`` in place of each body.
 
-    Operands may be pytrees of arrays, but for a conditional's first, whose first leaf picks the branch.
+    None for any other equation. A scan hands each step its own slice of ``per_step``. Operands may be pytrees
+    of arrays; the first leaf of a conditional's first one picks the branch.
     """
     name = equation.primitive.name
     if name in CALLS:
-        return run(bodies(equation)[0], list(operands))
+        return run(bodies(equation)[0], list(operands), per_step)
     if name == "cond":
-        branches = [lambda body=body: run(body, list(operands[1:])) for body in bodies(equation)]
+        branches = [lambda body=body: run(body, list(operands[1:]), per_step) for body in bodies(equation)]
         return jax.lax.switch(jax.tree.leaves(operands[0])[0], branches)
     if name != "scan":
         return None
     scan = Scan.of(equation)
     fixed, start, scanned = scan.split(operands)
 
-    def step(carry: list[Any], inputs: list[Any]) -> tuple[list[Any], list[Any]]:
-        results = run(scan.body, [*fixed, *carry, *inputs])
+    def step(carry: list[Any], inputs: tuple[list[Any], Any]) -> tuple[list[Any], list[Any]]:
+        results = run(scan.body, [*fixed, *carry, *inputs[0]], inputs[1])
         return results[: scan.num_carried], results[scan.num_carried :]
 
-    last, stacked = jax.lax.scan(step, start, scanned, scan.length, scan.reverse)
+    last, stacked = jax.lax.scan(step, start, (scanned, per_step), scan.length, scan.reverse)
     return [*last, *stacked]
+
+
+def pruned(traced: ClosedJaxpr) -> ClosedJaxpr:
+    """Without the equations and constants that no output needs. The inputs stay."""
+    jaxpr = traced.jaxpr
+    keep = [False] * len(jaxpr.constvars) + [True] * len(jaxpr.invars)
+    live, used, _ = dce_jaxpr_consts(jaxpr, [True] * len(jaxpr.outvars), instantiate=keep)
+    return ClosedJaxpr(live, list(itertools.compress(traced.consts, used)))
 
 
 def rewrite(value: Any, replacement: Callable[[JaxprEqn], Callable[..., Any] | None]) -> Any:

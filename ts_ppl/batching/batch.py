@@ -3,7 +3,7 @@
 import functools
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,8 +12,8 @@ import pandas as pd
 from ts_ppl._core.errors import DataError, ReliabilityWarning
 from ts_ppl.batching.columns import like
 from ts_ppl.batching.group import Group
-from ts_ppl.batching.grouping import Sorter
-from ts_ppl.batching.splitting import aligned, split
+from ts_ppl.batching.grouping import Grouping
+from ts_ppl.batching.tables import aligned, split
 from ts_ppl.model.problem import Problem
 
 __all__ = ["Batch", "Group", "aligned", "as_batch", "split", "warn_invalid"]
@@ -41,10 +41,10 @@ class Batch:
 
     @classmethod
     def of(cls, problem: Problem, arguments: Mapping[str, Any]) -> "Batch":
-        known = list(problem.program.arguments.named)
+        known = list(problem.arguments.named)
         if unknown := [name for name in arguments if name not in known] or not arguments:
             what = f"The model has no argument {unknown[0]!r}." if arguments else "No argument was named."  # type: ignore[index]
-            raise DataError(f"{what} batch() takes the model's own arguments by name: {known}.")
+            raise DataError(f"{what} batch() takes the model's member arguments by name: {known}.")
         return cls(problem, *aligned(arguments))
 
     def __len__(self) -> int:
@@ -55,22 +55,24 @@ class Batch:
 
     def member(self, i: int, *, check: bool = True) -> Problem:
         """The problem for the data set at position ``i``."""
-        bound = self.problem.program.arguments
-        own = {name: like(bound.named[name], values[i]) for name, values in self.arguments.items()}
-        return Problem.read(self.problem.simulator, replace(bound, named=bound.named | own), check=check)
+        bound = self.problem.arguments
+        member = {name: like(bound.named[name], values[i]) for name, values in self.arguments.items()}
+        self.problem.require_unchanged()
+        read = Problem.bind if check else Problem.read
+        return read(self.problem.simulator, bound.with_named(bound.named | member))
 
     @property
     def groups(self) -> list[Group]:
-        return self._sorted.groups
+        return self._grouping.groups
 
     @property
     def invalid(self) -> dict[int, str]:
         """Why each unusable data set is so, by position."""
-        return self._sorted.invalid
+        return self._grouping.invalid
 
     @functools.cached_property
-    def _sorted(self) -> Sorter:
-        return Sorter(self.problem, self.arguments, len(self))
+    def _grouping(self) -> Grouping:
+        return Grouping(self.problem, self.arguments, len(self))
 
 
 def as_batch(source: Problem | Batch) -> tuple[Problem, list[Group], pd.Index | None, dict[int, str]]:

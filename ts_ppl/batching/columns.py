@@ -9,8 +9,8 @@ import pandas as pd
 
 from ts_ppl._core.arrays import as_numbers
 from ts_ppl._core.limits import require_memory
-from ts_ppl.batching.splitting import Tables
 from ts_ppl.batching.stand_ins import SELECTIONS, Recipe, follow
+from ts_ppl.batching.tables import Tables
 from ts_ppl.model.problem import Problem
 
 # By path: a stacked array, or a list of arrays and of whatever is not numeric.
@@ -61,10 +61,10 @@ def _columns(path: str, bound: Any, values: Sequence[Any]) -> Iterator[tuple[str
     ):
         for key in (key for key in bound if bound[key] is not None):
             if isinstance(values, Tables) and key in values.table:
-                own: Any = values.cut(values.table[key])
+                column: Any = values.cut(values.table[key])
             else:
-                own = [None] * len(values) if isinstance(values, Tables) else [v.get(key) for v in values]
-            yield from _columns(f"{path}[{key!r}]", bound[key], own)
+                column = [None] * len(values) if isinstance(values, Tables) else [v.get(key) for v in values]
+            yield from _columns(f"{path}[{key!r}]", bound[key], column)
     elif type(bound) is dict and all(isinstance(v, Mapping) and v.keys() == bound.keys() for v in values):
         for key in bound:
             yield from _columns(f"{path}[{key!r}]", bound[key], [value[key] for value in values])
@@ -91,11 +91,11 @@ def _selection(recipe: Recipe, arrays: Mapping[str, Any]) -> np.ndarray | None:
 
 
 def columns_of(problem: Problem, arguments: Mapping[str, Sequence[Any]]) -> Columns:
-    bound = problem.program.arguments.named
-    found = dict(pair for name, values in arguments.items() for pair in _columns(name, bound[name], values))
+    bound = problem.arguments.named
+    columns = dict(pair for name, values in arguments.items() for pair in _columns(name, bound[name], values))
     if recipes := getattr(problem.simulator.model, SELECTIONS, ()):
-        members = [dict(zip(found, own, strict=True)) for own in zip(*found.values(), strict=True)]
-        found |= {
-            f"{SELECTIONS}[{i}]": [_selection(r, own) for own in members] for i, r in enumerate(recipes)
+        members = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+        columns |= {
+            f"{SELECTIONS}[{i}]": [_selection(r, member) for member in members] for i, r in enumerate(recipes)
         }
-    return found
+    return columns

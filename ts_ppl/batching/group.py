@@ -47,9 +47,8 @@ class Group:
     def on_device(self) -> tuple[dict[str, Any], dict[str, Any]]:
         """``fixed`` and ``stacks``, sent once. On a CPU NumPy picks members faster, and needs no copy."""
         with jax.enable_x64(True):
-            return jax.device_put(self.fixed), jax.device_put(
-                self.stacks
-            ) if has_accelerator() else self.stacks
+            stacks = jax.device_put(self.stacks) if has_accelerator() else self.stacks
+            return jax.device_put(self.fixed), stacks
 
     def inputs(self, i: int) -> dict[str, np.ndarray]:
         return self.fixed | {path: stack[i] for path, stack in self.stacks.items()}
@@ -66,8 +65,8 @@ class Group:
     @functools.cached_property
     def sizes(self) -> np.ndarray | None:
         """Each member's true number of rows, at the first padded data site; None if there is none."""
-        found = (self.site_sizes(site.name) for site in self.program.of_kind("data"))
-        return next((sizes for sizes in found if sizes is not None), None)
+        by_site = (self.site_sizes(site.name) for site in self.program.of_kind("data"))
+        return next((sizes for sizes in by_site if sizes is not None), None)
 
     def true_rows(self, site: str, i: int) -> Any:
         """The index that cuts the padding off one member's values at a site."""
@@ -85,9 +84,9 @@ class Group:
 
     def observation(self, site: str, i: int) -> Observation:
         """One member's observation at a site, without padding."""
-        found, rows = jax.tree.map(lambda array: array[i], self.observations[site]), self.true_rows(site, i)
+        seen, rows = jax.tree.map(lambda array: array[i], self.observations[site]), self.true_rows(site, i)
         ndim = len(self.problem.sites[site].shape)
-        return jax.tree.map(lambda array: array[rows] if array.ndim == ndim > 0 else array, found)
+        return jax.tree.map(lambda array: array[rows] if array.ndim == ndim > 0 else array, seen)
 
     def checked(self, invalid: dict[int, str]) -> "Group":
         """The group without the members whose data cannot be used, which are added to ``invalid``."""
@@ -113,13 +112,13 @@ class Group:
         suspect = np.zeros(count, bool)
         for stack in self.varying.values():
             suspect |= np.isnan(stack[part]).reshape(count, -1).any(1)
-        for name, found in self.observations.items():
-            if found.value is not None:
-                ndim = found.value.ndim
-                own = Observation(
-                    *(a[part].reshape(count, *(1,) * (ndim - a.ndim), *a.shape[1:]) for a in found)
+        for name, seen in self.observations.items():
+            if seen.value is not None:
+                ndim = seen.value.ndim
+                members = Observation(
+                    *(a[part].reshape(count, *(1,) * (ndim - a.ndim), *a.shape[1:]) for a in seen)
                 )
-                outside = ~self.problem.domain(name, own).contains(own.value) & own.mask
+                outside = ~self.problem.domain(name, members).contains(members.value) & members.mask
                 suspect |= outside.reshape(count, -1).any(1)
         return suspect
 
@@ -127,12 +126,14 @@ class Group:
 @functools.lru_cache(maxsize=512)
 def _observer(program: Program) -> tuple[Any, Any]:
     """The compiled observations of many members; and if none is computed, the input or the value of each."""
-    traced, found = jax.make_jaxpr(program.observations, return_shape=True)(program.input_types)
+    traced, shapes = jax.make_jaxpr(program.observations, return_shape=True)(program.input_types)
     jaxpr = traced.jaxpr
     plain = dict(zip(jaxpr.invars, sorted(program.input_types), strict=True))
     sources = [np.asarray(out.val) if hasattr(out, "val") else plain.get(out) for out in jaxpr.outvars]
-    compiled = jax.jit(jax.vmap(lambda fixed, own: program.observations(fixed | own), (None, 0)))
-    return compiled, None if any(s is None for s in sources) else jax.tree.structure(found).unflatten(sources)
+    compiled = jax.jit(jax.vmap(lambda fixed, member: program.observations(fixed | member), (None, 0)))
+    return compiled, None if any(s is None for s in sources) else jax.tree.structure(shapes).unflatten(
+        sources
+    )
 
 
 def _observe_each(program: Program, fixed: dict[str, Any], varying: dict[str, Any]) -> dict[str, Observation]:

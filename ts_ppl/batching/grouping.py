@@ -9,23 +9,22 @@ import numpy as np
 
 from ts_ppl._core.errors import DataError, ModelError
 from ts_ppl._core.limits import require_memory
-from ts_ppl.batching.adapting import traceable, with_traced_number
 from ts_ppl.batching.columns import SPLIT, columns_of
 from ts_ppl.batching.group import Group
-from ts_ppl.batching.padding import PaddedProgram, buckets, padded, probes, rounded_up
-from ts_ppl.batching.template import Template, form
-from ts_ppl.model.problem import Problem
+from ts_ppl.batching.padding import PaddedProgram, buckets, padded_stack, rounded_up, sizes_to_compare
+from ts_ppl.batching.template import Template, form, traceable, with_traced_number
+from ts_ppl.model.problem import ModelChangedError, Problem
 
 
 def _alike(rows: Iterable[int], key: Callable[[int], Any]) -> list[list[int]]:
-    found: dict[Any, list[int]] = {}
+    by_key: dict[Any, list[int]] = {}
     for i in rows:
-        found.setdefault(key(i), []).append(i)
-    return list(found.values())
+        by_key.setdefault(key(i), []).append(i)
+    return list(by_key.values())
 
 
 def _forms(columns: list[Any], i: int) -> tuple[Any, ...]:
-    return tuple(form(own[i], False) for own in columns)
+    return tuple(form(column[i], False) for column in columns)
 
 
 def _length(value: Any) -> int:
@@ -41,7 +40,7 @@ def _agree(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return a - b == gaps[counts.argmax()]
 
 
-class Sorter:
+class Grouping:
     """Gives ``groups``, and in ``invalid`` why each of the other data sets cannot be used."""
 
     def __init__(self, problem: Problem, arguments: Mapping[str, Sequence[Any]], count: int):
@@ -52,7 +51,7 @@ class Sorter:
         self._template.improve(traceable, frozenset(arguments))
         self._columns = columns_of(self._template.problem, arguments)
         self._ragged = self._varying_lengths(arguments)
-        lists = {path: own for path, own in self._columns.items() if isinstance(own, list)}
+        lists = {path: column for path, column in self._columns.items() if isinstance(column, list)}
 
         def kind(path: str, value: Any) -> Any:
             # Axes of no or one entry broadcast differently, so they are never padded.
@@ -60,7 +59,7 @@ class Sorter:
                 return (value.shape[1:], value.dtype) if isinstance(value, np.ndarray) else int
             return form(value, self._template.may_trace(path))
 
-        kinds = [[kind(path, value) for value in own] for path, own in lists.items()]
+        kinds = [[kind(path, value) for value in column] for path, column in lists.items()]
         for rows in (
             _alike(range(count), list(zip(*kinds, strict=True)).__getitem__) if lists else [range(count)]
         ):
@@ -73,10 +72,10 @@ class Sorter:
         lengths = {
             p: np.fromiter(map(_length, c), int) for p, c in self._columns.items() if isinstance(c, list)
         }
-        lengths = {path: own for path, own in lengths.items() if np.ptp(own)}
-        arrays, sizes = {path: own for path, own in lengths.items() if template.may_trace(path)}, {}
-        for path in (path for path in before.program.arguments.find(int, np.integer) if path in lengths):
-            if any(_agree(lengths[path], own).mean() > 0.5 for own in arrays.values()):
+        lengths = {path: column for path, column in lengths.items() if np.ptp(column)}
+        arrays, sizes = {path: column for path, column in lengths.items() if template.may_trace(path)}, {}
+        for path in (path for path in before.arguments.find(int, np.integer) if path in lengths):
+            if any(_agree(lengths[path], column).mean() > 0.5 for column in arrays.values()):
                 sizes[path] = lengths[path]
             else:
                 template.improve(with_traced_number, path)
@@ -85,33 +84,35 @@ class Sorter:
         return arrays | sizes
 
     def _values(self, i: int) -> dict[str, Any]:
-        return {path: own[i] if isinstance(own, list) else own[i, ...] for path, own in self._columns.items()}
+        return {
+            path: column[i] if isinstance(column, list) else column[i, ...]
+            for path, column in self._columns.items()
+        }
 
     def _stack(self, path: str, rows: np.ndarray) -> np.ndarray:
-        own = self._columns[path]
-        if isinstance(own, list):
-            return np.stack([own[i] for i in rows])
-        return own if len(rows) == len(own) else own[rows]
+        column = self._columns[path]
+        if isinstance(column, list):
+            return np.stack([column[i] for i in rows])
+        return column if len(rows) == len(column) else column[rows]
 
     def _pad(self, rows: np.ndarray) -> np.ndarray:
         """Make padded groups of what can be padded, and give the other rows."""
         lengths: dict[str, int] = {}
         leaders: list[np.ndarray] = []
         usual = np.ones(len(rows), bool)
-        for path, own in ((path, own[rows]) for path, own in self._ragged.items() if np.ptp(own[rows])):
-            matches = [_agree(own, leader) for leader in leaders]
+        for path, column in (
+            (path, column[rows]) for path, column in self._ragged.items() if np.ptp(column[rows])
+        ):
+            matches = [_agree(column, leader) for leader in leaders]
             lengths[path] = next((k for k, match in enumerate(matches) if match.mean() > 0.5), len(leaders))
             if lengths[path] == len(leaders):
-                leaders.append(own)
+                leaders.append(column)
             else:
                 usual &= matches[lengths[path]]
         if not leaders or not usual.any():
             return rows
-        left, sizes, rows = (
-            [rows[:0] if usual.all() else self._pad(rows[~usual])],
-            np.stack(leaders, 1)[usual],
-            rows[usual],
-        )
+        left = [rows[:0] if usual.all() else self._pad(rows[~usual])]
+        sizes, rows = np.stack(leaders, 1)[usual], rows[usual]
         for part in buckets(sizes.sum(1)):
             # A slice of a very short array can have one entry, or none, so try again without those.
             long = sizes[part].min(1) >= 8
@@ -135,7 +136,7 @@ class Sorter:
         size = sum(len(rows) * ends[path] * first[path][0].nbytes for path in arrays if path in ends)
         require_memory(3 * size, f"Padding {len(rows):,} data sets", SPLIT)
         stacks = {
-            path: padded([self._columns[path][i] for i in rows], ends[path])
+            path: padded_stack([self._columns[path][i] for i in rows], ends[path])
             if path in ends
             else self._stack(path, rows)
             for path in arrays
@@ -146,21 +147,27 @@ class Sorter:
                     first | ends | {path: stack[i, ...] for path, stack in stacks.items()}
                 )
                 break
+            except ModelChangedError:
+                raise
             except (DataError, ModelError):
                 continue
         else:
             return False
         if not stacks.keys() <= problem.inputs.keys():
             return False
-        shortfalls = np.array([gaps for gaps in full - probes(sizes) if gaps.any()])
+        shortfalls = np.array([gaps for gaps in full - sizes_to_compare(sizes) if gaps.any()])
         fixed = (form(value, False) for path, value in first.items() if path not in stacks | ends)
         key = problem.program, *fixed, *lengths.items(), shortfalls.tobytes()
-        program = self._template.recalled(key, lambda: PaddedProgram.of(problem.program, lengths, shortfalls))
+
+        def shorten(gaps: Sequence[int]) -> Any:
+            return self._template.shortened(problem, {path: gaps[k] for path, k in lengths.items()})
+
+        program = self._template.remembered(key, lambda: PaddedProgram.of(problem, shorten, shortfalls))
         if program is None or any(
             k is not None for s in program.of_kind("data") for k in program.axes(s.name)[1:]
         ):
             return False
-        if not program.holds_at(lengths, padding):
+        if not program.holds_at(problem, shorten, padding):
             return False
         # Fitted values for each row cannot be stacked. They are left out unless they were asked for.
         targets = tuple(name for name in problem.targets if all(k is None for k in program.axes(name)))
@@ -172,14 +179,17 @@ class Sorter:
 
     def _exact(self, rows: np.ndarray) -> None:
         """Make a group for each shape."""
-        pending = _alike(np.sort(rows).tolist(), lambda i: tuple(own[i] for own in self._ragged.values()))[
-            ::-1
-        ]
+        pending = _alike(
+            np.sort(rows).tolist(), lambda i: tuple(column[i] for column in self._ragged.values())
+        )
+        pending.reverse()
         while pending:
             members = pending.pop()
             values = self._values(members[0])
             try:
                 problem = self._template.read(values)
+            except ModelChangedError:
+                raise
             except (DataError, ModelError) as error:
                 count = len(members) if self._template.fails_for_any(values) else 1
                 self.invalid |= dict.fromkeys(members[:count], str(error))
@@ -189,9 +199,9 @@ class Sorter:
             if fixed := [self._columns[path] for path in values if path not in problem.inputs]:
                 members, *others = _alike(members, functools.partial(_forms, fixed))
                 pending += others[::-1]
-            own = np.array(members)
-            stacks = {path: self._stack(path, own) for path in values if path in problem.inputs}
-            self.groups.append(Group(problem, own, stacks).checked(self.invalid))
+            rows = np.array(members)
+            stacks = {path: self._stack(path, rows) for path in values if path in problem.inputs}
+            self.groups.append(Group(problem, rows, stacks).checked(self.invalid))
 
 
 def _with_common_targets(groups: list[Group]) -> list[Group]:

@@ -1,68 +1,121 @@
 """One program for data sets of many sizes: arrays are padded, and the added rows count for nothing."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, fields, replace
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from numpyro import handlers
 
-from ts_ppl.batching.row_plan import Plan
-from ts_ppl.batching.row_rules import Axes, SizeMatters
-from ts_ppl.model.execution import Message
-from ts_ppl.model.program import Arrays, Density, Observation, Program
-from ts_ppl.model.sites import conditionals
+from ts_ppl._core.arrays import padded_rows
+from ts_ppl._jax.identity import digest
+from ts_ppl.batching.padded_jaxpr import Axes, PaddedJaxpr, SizeMatters
+from ts_ppl.model.problem import ModelChangedError, Problem
+from ts_ppl.model.program import Density, Observation, Program
+from ts_ppl.model.recording import Arrays, Recording
 
 PADDING = "<padding>"  # the input that counts the rows added to each ragged length
 _WORTH_A_PROGRAM = 2**18  # added rows: working through them takes as long as one more compilation
 _FREE = 2**12
-_PROBES, _TRACES_AT_ONCE = 6, 128
+_COMPARED, _TRACES_AT_ONCE = 6, 128
+# From how much shorter each ragged length is, to a run of the model at that size and its inputs.
+Shorten = Callable[[Sequence[int]], tuple[Recording, Arrays]]
+
+
+class _Run(NamedTuple):
+    """The model at one size. Its constants may follow the size, so they are part of its traces."""
+
+    program: Program
+    constants: Arrays
+
+    @classmethod
+    def of(cls, problem: Problem, recording: Recording, inputs: Arrays) -> "_Run":
+        constants = {path: array for path, array in inputs.items() if path not in problem.traced}
+        return cls(Program(recording, problem.sites), constants)
+
+    @property
+    def outline(self) -> list[Any]:
+        """What no size may change: the sites, their families, and the shapes of the latent ones."""
+        return [
+            (name, site["kind"], site.get("family"), site["kind"] == "latent" and site["shape"])
+            for name, site in self.program.recording.fields.items()
+        ]
+
+    def trace(self, function: Callable[..., Any], arguments: Any) -> tuple[Any, Any]:
+        """The jaxpr of ``function(program, inputs, *arguments)``, and the structure of its result."""
+        types = {path: kind for path, kind in self.program.input_types.items() if path not in self.constants}
+
+        def call(inputs: Arrays, *arguments: Any) -> Any:
+            return function(self.program, {**inputs, **self.constants}, *arguments)
+
+        jaxpr, result = jax.make_jaxpr(call, return_shape=True)(types, *arguments)
+        return jaxpr, jax.tree.structure(result)
+
+
+def _compared(
+    function: Callable[..., Any], runs: Sequence[_Run], shortfalls: np.ndarray, arguments: Any
+) -> tuple[PaddedJaxpr, Any]:
+    """The padded form of ``function``, and the structure of its result; or ``SizeMatters``."""
+    with jax.enable_x64(True):
+        traces, trees = zip(*(run.trace(function, arguments) for run in runs), strict=True)
+        if any(tree != trees[0] for tree in trees) or any(run.outline != runs[0].outline for run in runs):
+            raise SizeMatters("other sites")
+        return PaddedJaxpr(traces, shortfalls), trees[0]
+
+
+def _parameters_and_values(program: Program, inputs: Arrays) -> list[Any]:
+    trace = program.trace(inputs, {})
+    # A distribution's structure holds its size. So only its classes are kept, as the key of an empty entry.
+    return [*jax.tree.leaves(trace), {_classes(jax.tree.structure(trace)): None}]
+
+
+def _classes(tree: Any) -> str:
+    return f"{(tree.node_data() or [None])[0]}({','.join(map(_classes, tree.children()))})"
 
 
 @dataclass(frozen=True, eq=False)
 class PaddedProgram(Program):
-    """``base`` with one more input, ``PADDING``. Its densities and observations are those of the true rows.
+    """A program with one more input, ``PADDING``. Its densities and observations are those of the true rows.
 
     Attributes:
-        twins: The same model at smaller sizes. Comparing their traces shows how the sizes enter.
-        shortfalls: By how much each twin's lengths are smaller, (twins, lengths).
+        runs: The model at the padded sizes, then at a few smaller ones, which show how the sizes enter.
+        shortfalls: By how much the lengths are smaller in each of the latter, (runs - 1, lengths).
     """
 
-    base: Program = field(kw_only=True)
-    twins: tuple[Program, ...] = field(kw_only=True)
-    shortfalls: np.ndarray = field(kw_only=True)
-    plans: dict[Any, tuple[Plan, Any]] = field(default_factory=dict, kw_only=True)
+    runs: tuple[_Run, ...]
+    shortfalls: np.ndarray
+    _jaxprs: dict[Any, tuple[PaddedJaxpr, Any]] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, base: Program, lengths: Mapping[str, int], shortfalls: np.ndarray) -> "PaddedProgram | None":
-        """None if padding could change the density. ``lengths`` numbers the length that each path follows."""
-        types = base.input_types | {PADDING: jax.ShapeDtypeStruct(shortfalls.shape[1:], np.int64)}
-        own: dict[str, Any] = {part.name: getattr(base, part.name) for part in fields(Program)}
-        own["input_types"] = types
-        twins = tuple(
-            _shortened(base, {path: gaps[k] for path, k in lengths.items()}) for gaps in shortfalls.tolist()
-        )
-        program = cls(**own, base=base, twins=twins, shortfalls=shortfalls)
+    def of(cls, problem: Problem, shorten: Shorten, shortfalls: np.ndarray) -> "PaddedProgram | None":
+        """For a problem at the padded sizes. None if padding could change the density."""
         try:
+            runs = [(problem.program.recording, problem.inputs), *map(shorten, shortfalls.tolist())]
+            program = cls(
+                runs[0][0], problem.sites, tuple(_Run.of(problem, *run) for run in runs), shortfalls
+            )
             program.density_axes  # noqa: B018
+        except ModelChangedError:
+            raise
         except Exception:  # besides SizeMatters, the model itself may fail at another size
             return None
         return program
 
-    def holds_at(self, lengths: Mapping[str, int], shortfalls: np.ndarray) -> bool:
-        """Does the model do the same at these sizes as at the twins'? Python may branch on any one size.
+    def holds_at(self, problem: Problem, shorten: Shorten, shortfalls: np.ndarray) -> bool:
+        """Does the model do the same at these sizes as in the runs? Python may branch on any one size.
 
         Each length is traced once at each of its values. Leaving out the densities makes that quick.
         """
-        rows = np.unique(np.concatenate([np.unique(own, return_index=True)[1] for own in shortfalls.T]))
+        rows = np.unique(np.concatenate([np.unique(gaps, return_index=True)[1] for gaps in shortfalls.T]))
         new = [gaps for gaps in map(tuple, shortfalls[rows].tolist()) if gaps not in self._checked]
         for start in range(0, len(new), _TRACES_AT_ONCE):
-            some = [*self.shortfalls.tolist(), *new[start : start + _TRACES_AT_ONCE]]
-            others = [_shortened(self.base, {path: gaps[k] for path, k in lengths.items()}) for gaps in some]
+            some = new[start : start + _TRACES_AT_ONCE]
             try:
-                _compared(_laws_and_values, self.base, others, np.array(some), ())
+                runs = [*self.runs, *(_Run.of(problem, *shorten(gaps)) for gaps in some)]
+                _compared(_parameters_and_values, runs, np.vstack([self.shortfalls, some]), ())
+            except ModelChangedError:
+                raise
             except Exception:
                 return False
         self._checked.update(new)
@@ -73,40 +126,46 @@ class PaddedProgram(Program):
         return set(map(tuple, self.shortfalls.tolist()))
 
     @functools.cached_property
-    def _identity(self) -> tuple[Any, ...]:
-        return self.base, tuple(self._density_plan[0].marks)
+    def input_types(self) -> dict[str, jax.ShapeDtypeStruct]:
+        return self.recording.input_types | {
+            PADDING: jax.ShapeDtypeStruct(self.shortfalls.shape[1:], np.int64)
+        }
 
     @functools.cached_property
-    def _density_plan(self) -> tuple[Plan, Any]:
-        return self._plan(Program.density, (jax.ShapeDtypeStruct((self.num_free,), np.float64), None))
+    def identity(self) -> tuple[Any, ...]:
+        program, constants = self.runs[0]
+        return program, digest(constants), tuple(self._padded_density[0].marks)
+
+    @functools.cached_property
+    def _padded_density(self) -> tuple[PaddedJaxpr, Any]:
+        return self._padded(Program.density, (jax.ShapeDtypeStruct((self.num_free,), np.float64), None))
 
     @functools.cached_property
     def density_axes(self) -> Density:
         """For each array of a density, the length that each of its axes follows."""
-        plan, tree = self._density_plan
-        return jax.tree.unflatten(tree, plan.outputs)
+        jaxpr, tree = self._padded_density
+        return jax.tree.unflatten(tree, jaxpr.outputs)
 
     def axes(self, site: str) -> Axes:
         """The length that each axis follows, of a site's values or of a data site's terms."""
         return (self.density_axes.values | self.density_axes.pointwise).get(site, ())
 
-    def _plan(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> tuple[Plan, Any]:
+    def _padded(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> tuple[PaddedJaxpr, Any]:
         leaves, tree = jax.tree.flatten(arguments)
         kinds = [jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in leaves]
         key = function, tree, tuple(kinds)
-        if key not in self.plans:
-            # The first plan has shown that the model does not branch on the sizes, so later ones need less.
-            count = 1 if self.plans and self.shortfalls.shape[1] == 1 else len(self.twins)
-            self.plans[key] = _compared(
-                function, self.base, self.twins[:count], self.shortfalls[:count], tree.unflatten(kinds)
-            )
-        return self.plans[key]
+        if key not in self._jaxprs:
+            # The first has shown that the model does not branch on the sizes, so later ones need fewer runs.
+            count = 1 if self._jaxprs and self.shortfalls.shape[1] == 1 else len(self.shortfalls)
+            runs, shortfalls = self.runs[: count + 1], self.shortfalls[:count]
+            self._jaxprs[key] = _compared(function, runs, shortfalls, tree.unflatten(kinds))
+        return self._jaxprs[key]
 
     def on_true_rows(self, function: Callable[..., Any], inputs: Arrays, *arguments: Any) -> Any:
         """``function(program, inputs, *arguments)`` as if nothing were padded. Results stay padded."""
-        plan, tree = self._plan(function, arguments)
-        own = {path: inputs[path] for path in self.base.input_types}
-        return tree.unflatten(plan.run(inputs[PADDING], *jax.tree.leaves((own, arguments))))
+        jaxpr, tree = self._padded(function, arguments)
+        traced = {path: inputs[path] for path in self.recording.paths if path not in self.runs[0].constants}
+        return tree.unflatten(jaxpr.run(inputs[PADDING], *jax.tree.leaves((traced, arguments))))
 
     def density(self, inputs: Arrays, point: Any, data: Arrays | None = None) -> Density:
         return self.on_true_rows(Program.density, inputs, point, data)
@@ -115,65 +174,10 @@ class PaddedProgram(Program):
         return self.on_true_rows(Program.observations, inputs)
 
 
-def _laws_and_values(program: Program, inputs: Arrays) -> list[Any]:
-    trace = program.trace(inputs, {})
-    values = [trace[site.name]["value"] for site in program.of_kind("data")]
-    laws = conditionals(trace)
-    # A law's structure holds its size. So only its families are kept, as the key of an empty entry.
-    return [*jax.tree.leaves((laws, values)), {_families(jax.tree.structure(laws)): None}]
-
-
-def _families(tree: Any) -> str:
-    return f"{(tree.node_data() or [None])[0]}({','.join(map(_families, tree.children()))})"
-
-
-def _compared(
-    function: Callable[..., Any],
-    base: Program,
-    twins: Sequence[Program],
-    shortfalls: np.ndarray,
-    arguments: Any,
-) -> tuple[Plan, Any]:
-    """The plan for ``function`` and the structure of its result. Raises ``SizeMatters`` if there is none."""
-    found = [_traced(function, program, arguments) for program in (base, *twins)]
-    if any(other[1:] != found[0][1:] for other in found):
-        raise SizeMatters("other sites")
-    with jax.enable_x64(True):
-        return Plan([own[0] for own in found], shortfalls), found[0][1]
-
-
-def _traced(function: Callable[..., Any], program: Program, arguments: Any) -> tuple[Any, Any, list[Any]]:
-    """The function's trace, the structure of its result, and the sites that the model visited."""
-    visited: list[Any] = []
-
-    def note(site: Message) -> None:
-        is_latent = site["type"] == "sample" and not site["is_observed"]
-        visited.append((site["type"], site.get("name"), is_latent and site["fn"].shape()))
-
-    with jax.enable_x64(True), handlers.substitute(substitute_fn=note):
-        trace = jax.make_jaxpr(lambda *own: function(program, *own), return_shape=True)
-        jaxpr, result = trace(program.input_types, *arguments)
-    return jaxpr, jax.tree.structure(result), visited
-
-
-def _shortened(program: Program, gaps: Mapping[str, int]) -> Program:
-    """The program with fewer rows in the arrays at these paths, and with these size arguments smaller."""
-    types = {
-        path: jax.ShapeDtypeStruct((kind.shape[0] - gaps[path], *kind.shape[1:]), kind.dtype)
-        if path in gaps
-        else kind
-        for path, kind in program.input_types.items()
-    }
-    arguments = program.arguments.map(
-        lambda path, value: value - gaps[path] if path in gaps and path not in types else value
-    )
-    return replace(program, arguments=arguments, input_types=types)
-
-
-def padded(arrays: Sequence[np.ndarray], length: int) -> np.ndarray:
+def padded_stack(arrays: Sequence[np.ndarray], length: int) -> np.ndarray:
     """The arrays stacked, each with its last row repeated up to ``length`` rows."""
     sizes = np.fromiter(map(len, arrays), int, len(arrays))[:, None]
-    return np.concatenate(arrays)[sizes.cumsum(0) - sizes + np.minimum(np.arange(length), sizes - 1)]
+    return np.concatenate(arrays)[padded_rows(sizes.cumsum(0) - sizes, sizes.cumsum(0), length)]
 
 
 def buckets(sizes: np.ndarray) -> list[np.ndarray]:
@@ -194,11 +198,11 @@ def rounded_up(size: int, count: int) -> int:
     return size + -size % step
 
 
-def probes(sizes: np.ndarray) -> np.ndarray:
+def sizes_to_compare(sizes: np.ndarray) -> np.ndarray:
     """A few rows of ``sizes`` (members, lengths): the extremes first, then odd and even ones between."""
     distinct = np.unique(sizes, axis=0)
     chosen = [*distinct.argmin(0), *distinct.argmax(0)]
-    between = np.linspace(0, len(distinct) - 1, _PROBES).astype(int)[1:-1]
+    between = np.linspace(0, len(distinct) - 1, _COMPARED).astype(int)[1:-1]
     chosen += [
         *between,
         *np.flatnonzero(distinct[:, 0] % 2)[:1],

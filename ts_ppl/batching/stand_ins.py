@@ -13,10 +13,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
-from numpyro import handlers
 
-from ts_ppl.model.arguments import Arguments
-from ts_ppl.model.execution import Message
+from ts_ppl.model.arguments import Arguments, StandIn
 
 # How NumPy computes an array from the arguments: a path, a number, or a function with its operands' recipes.
 Recipe = Any
@@ -39,7 +37,7 @@ def _cast(values: Any, dtype: Any) -> Any:
     return values.astype(dtype)
 
 
-class _Column:
+class _Column(StandIn):
     """A Series. Its recipe is None if it is not known."""
 
     def __init__(self, values: Any, recipe: Recipe, select: Callable[[Recipe], Any]):
@@ -160,19 +158,14 @@ class _Table:
 _KINDS: dict[str, Callable[..., Any]] = {"table": _Table, "series": _Column, "array": _Array}
 
 
-def _observe_bare(site: Message) -> Any:
-    return _bare(site["value"]) if site["type"] in ("sample", "deterministic") else None
-
-
 def call_with_stand_ins(
     model: Callable[..., Any], arguments: Arguments, kinds: Kinds, select: Callable[[Recipe], Any]
 ) -> Any:
-    own = dict(kinds)
+    by_path = dict(kinds)
     wrapped = arguments.map(
-        lambda path, value: _KINDS[own[path]](value, path, select) if path in own else value
+        lambda path, value: _KINDS[by_path[path]](value, path, select) if path in by_path else value
     )
-    with handlers.substitute(substitute_fn=_observe_bare):
-        return wrapped.call(model)
+    return wrapped.call(model)
 
 
 @functools.lru_cache(maxsize=64)
@@ -186,9 +179,9 @@ def with_stand_ins(
         selected = kwargs.pop(SELECTIONS)
 
         def select(recipe: Recipe) -> Any:
-            if (found := selected[recipes.index(recipe)]) is None:
+            if (selection := selected[recipes.index(recipe)]) is None:
                 raise IndexError("the flags are not booleans with one entry for each row")
-            return found
+            return selection
 
         return call_with_stand_ins(model, Arguments.bind(model, args, kwargs), kinds, select)
 

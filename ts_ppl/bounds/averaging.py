@@ -8,11 +8,11 @@ import numpy as np
 from ts_ppl._core.errors import ModelError
 from ts_ppl._core.labels import Shapes, entry_names
 from ts_ppl._core.seeds import key_words
-from ts_ppl.bounds.effects import parameters
 from ts_ppl.bounds.information import Round, one_round
 from ts_ppl.bounds.point import Values
 from ts_ppl.bounds.regularity import INSTEAD
 from ts_ppl.model.problem import Problem
+from ts_ppl.model.roles import parameters
 
 _REPLICATES, _MAX_ROUNDS = 8, 512  # independent estimates, and the rounds that each may average
 
@@ -32,14 +32,16 @@ def bounded_targets(problem: Problem) -> Shapes:
 
 
 def _require_possible(rounds: list[Round]) -> None:
-    found = rounds[0]
-    for name, valid in (found.inside | {name: not own.invalid for name, own in found.checks.items()}).items():
+    first = rounds[0]
+    for name, valid in (
+        first.inside | {name: not sums.invalid for name, sums in first.checks.items()}
+    ).items():
         if not valid:
             raise ModelError(
                 f"The point in at= is impossible for site {name!r}: it breaks a constraint, such as a "
                 "positive scale or a simplex that sums to one. Choose a point inside the parameter space."
             )
-    for name, sums in found.checks.items():
+    for name, sums in first.checks.items():
         lost = np.mean([other.checks[name].lost for other in rounds])
         if sums.irregular:
             raise ModelError(
@@ -56,8 +58,8 @@ def _require_possible(rounds: list[Round]) -> None:
 def _require_zero_scores(rounds: list[Round]) -> None:
     """Catches what no trace shows: a custom distribution with a moving support, or with a wrong sampler."""
     for name, first in rounds[0].checks.items():
-        scores = np.array([found.checks[name].score for found in rounds])
-        spread = np.sqrt(first.count * np.mean([found.checks[name].squares for found in rounds], axis=0))
+        scores = np.array([result.checks[name].score for result in rounds])
+        spread = np.sqrt(first.count * np.mean([result.checks[name].squares for result in rounds], axis=0))
         if (np.abs(scores.mean(0)) > 0.05 * spread + 10 * scores.std(0) / np.sqrt(len(rounds))).any():
             raise ModelError(
                 f"The score of site {name!r} does not have mean zero, so the Cramér-Rao bound does not hold. "
@@ -66,7 +68,7 @@ def _require_zero_scores(rounds: list[Round]) -> None:
             )
 
 
-def _inverse(fisher: np.ndarray, found: Round, targets: Shapes) -> np.ndarray:
+def _inverse(fisher: np.ndarray, result: Round, targets: Shapes) -> np.ndarray:
     """The inverse information, on the directions that the data inform. The targets must lie among them."""
     scale = np.sqrt(np.diagonal(fisher))
     scale = np.where(scale > 0, scale, 1.0)
@@ -76,9 +78,9 @@ def _inverse(fisher: np.ndarray, found: Round, targets: Shapes) -> np.ndarray:
         # An array of nuisance parameters that the data cannot tell apart is how random effects look.
         targets = {
             **targets,
-            **{name: (len(s),) for name, s in found.jacobian.items() if len(s) > 1 and name not in targets},
+            **{name: (len(s),) for name, s in result.jacobian.items() if len(s) > 1 and name not in targets},
         }
-        slopes = np.concatenate([found.jacobian[name] for name in targets]) / scale
+        slopes = np.concatenate([result.jacobian[name] for name in targets]) / scale
         blind = np.linalg.norm(slopes @ vectors[:, ~informed], axis=1) > 1e-6 * np.linalg.norm(slopes, axis=1)
         if blind.any():
             names = np.array(entry_names(targets))[blind].tolist()
@@ -94,7 +96,7 @@ def _inverse(fisher: np.ndarray, found: Round, targets: Shapes) -> np.ndarray:
 
 def _combine(rounds: list[Round], targets: Shapes) -> Average:
     _require_possible(rounds)
-    first, each = rounds[0], np.array([found.fisher for found in rounds])
+    first, each = rounds[0], np.array([result.fisher for result in rounds])
     slopes = np.concatenate([first.jacobian[name] for name in targets])
     influence = slopes @ _inverse(each.mean(0), first, targets)
     linearised = ((influence @ each) * influence).sum(-1)
@@ -111,7 +113,7 @@ def _updated(mean: Round, new: Round, count: int) -> Round:
 def _covers_the_support(rounds: list[Round], tolerance: float) -> bool:
     """Rounds that all miss a narrow peak agree with each other, but their weights fall short."""
     return all(
-        abs(np.mean([found.checks[name].weight for found in rounds]) - sums.count)
+        abs(np.mean([result.checks[name].weight for result in rounds]) - sums.count)
         <= 2 * tolerance * sums.count
         for name, sums in rounds[0].checks.items()
     )

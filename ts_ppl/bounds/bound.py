@@ -51,25 +51,28 @@ class Bound(Printable):
         return Printout(_HEADING, self.to_pandas())
 
 
-def _labelled_fisher(problem: Problem, found: Average, first: list[str]) -> pd.DataFrame:
+def _labelled_fisher(problem: Problem, information: Average, first: list[str]) -> pd.DataFrame:
     """The information about a set of independent entries, taken from the sites in ``first`` if possible."""
     order = [
-        n for group in (first, problem.sites) for n in problem.sites if n in group and n in found.jacobian
+        n
+        for group in (first, problem.sites)
+        for n in problem.sites
+        if n in group and n in information.jacobian
     ]
     shapes = {name: problem.sites[name].shape for name in order}
-    slopes = np.concatenate([found.jacobian[name] for name in shapes])
+    slopes = np.concatenate([information.jacobian[name] for name in shapes])
     rest = slopes.copy()
     chosen: list[int] = []
     for i, slope in enumerate(slopes):  # Gram-Schmidt
-        if len(chosen) < len(found.fisher) and (length := np.linalg.norm(rest[i])) > 1e-9 * np.linalg.norm(
-            slope
-        ):
+        if len(chosen) < len(information.fisher) and (
+            length := np.linalg.norm(rest[i])
+        ) > 1e-9 * np.linalg.norm(slope):
             chosen.append(i)
             if (overlap := rest[i + 1 :] @ rest[i]).any():
                 rest[i + 1 :] -= np.outer(overlap / length**2, rest[i])
     back = np.linalg.inv(slopes[chosen])
     labels = pd.Index(entry_names(shapes), name="parameter")[chosen]
-    return pd.DataFrame(back.T @ found.fisher @ back, labels, labels)
+    return pd.DataFrame(back.T @ information.fisher @ back, labels, labels)
 
 
 def _on_device(problem: Problem) -> Any:
@@ -93,9 +96,11 @@ def crlb(problem: Problem, at: Mapping[str, Any], *, tolerance: float = 0.002, s
     require_regular(problem)
     if not 0 < tolerance < 1:
         raise ValueError(f"tolerance is a relative error between 0 and 1, such as 0.002, not {tolerance!r}.")
-    found = average(problem, _on_device(problem), latent_values(problem, at), generator(seed), tolerance)
-    shapes, variance = bounded_targets(problem), np.diagonal(found.covariance).copy()
-    worst = np.max(found.error / np.where(variance > 0, variance, 1.0))
+    information = average(
+        problem, _on_device(problem), latent_values(problem, at), generator(seed), tolerance
+    )
+    shapes, variance = bounded_targets(problem), np.diagonal(information.covariance).copy()
+    worst = np.max(information.error / np.where(variance > 0, variance, 1.0))
     if worst > max(0.01, tolerance):
         warnings.warn(
             f"The bound's Monte Carlo error is still {worst:.1%} at the limit on its work, "
@@ -106,9 +111,9 @@ def crlb(problem: Problem, at: Mapping[str, Any], *, tolerance: float = 0.002, s
     labels = pd.Index(entry_names(shapes), name="parameter")
     return Bound(
         unflatten(variance, shapes),
-        unflatten(found.error, shapes),
-        pd.DataFrame((found.covariance + found.covariance.T) / 2, labels, labels),
-        _labelled_fisher(problem, found, list(at)),
+        unflatten(information.error, shapes),
+        pd.DataFrame((information.covariance + information.covariance.T) / 2, labels, labels),
+        _labelled_fisher(problem, information, list(at)),
     )
 
 

@@ -16,10 +16,10 @@ from numpyro.distributions.transforms import biject_to
 
 from ts_ppl._core.labels import unflatten
 from ts_ppl._jax.jaxprs import uses
-from ts_ppl.bounds.effects import parameters
 from ts_ppl.bounds.scores import Checks, Cohort, distinct_values
-from ts_ppl.model.execution import Trace
 from ts_ppl.model.program import Program
+from ts_ppl.model.recording import Trace
+from ts_ppl.model.roles import parameters
 from ts_ppl.model.sites import Site
 
 _EVALUATIONS = 2**14  # of the density in one round, unless the design alone needs more
@@ -41,7 +41,7 @@ def _linearised(function: Callable[[jax.Array], Any], origin: jax.Array, point: 
     """``function`` to first order, for one that has derivatives in reverse mode alone, as ``odeint`` has."""
     leaves, tree = jax.tree.flatten(function(origin))
     moving = [i for i, leaf in enumerate(leaves) if jnp.issubdtype(jnp.result_type(leaf), jnp.floating)]
-    slopes = jax.jacrev(lambda own: list(map(jax.tree.leaves(function(own)).__getitem__, moving)))(origin)
+    slopes = jax.jacrev(lambda u: list(map(jax.tree.leaves(function(u)).__getitem__, moving)))(origin)
     for i, slope in zip(moving, slopes, strict=True):
         leaves[i] = leaves[i] + slope @ (point - origin)
     return tree.unflatten(leaves)
@@ -57,25 +57,25 @@ def one_round(
     shapes = {s.name: s.free_shape or () if s.name in free else s.shape for s in sites}
     start = program.trace(inputs, point)
     supports = {site.name: start[site.name]["fn"].support for site in sites}
-    own = [biject_to(supports[name]).inv(point[name]) if name in free else point[name] for name in shapes]
-    coordinates = jnp.concatenate([jnp.ravel(part) for part in own])
+    values = [biject_to(supports[name]).inv(point[name]) if name in free else point[name] for name in shapes]
+    coordinates = jnp.concatenate([jnp.ravel(part) for part in values])
 
     def trace_at(coordinates: jax.Array, drawn: Mapping[str, Any]) -> Trace:
         return program.trace(inputs, unflatten(coordinates, shapes) | dict(drawn), free=free)  # type: ignore[arg-type]
 
     def parts_at(coordinates: jax.Array, drawn: Mapping[str, Any]) -> Trace:
         trace = trace_at(coordinates, drawn)
-        laws = {site.name: {"fn": trace[site.name]["fn"]} for site in data}
-        return laws | {name: {"value": trace[name]["value"]} for name in (*shapes, *reported)}
+        bases = {site.name: {"base": trace[site.name]["base"]} for site in data}
+        return bases | {name: {"value": trace[name]["value"]} for name in (*shapes, *reported)}
 
     names = {site.name for site in data}
     only_reverse = uses(
-        jax.make_jaxpr(lambda own: jax.tree.leaves(parts_at(own, {})))(coordinates).jaxpr, "custom_vjp_call"
+        jax.make_jaxpr(lambda u: jax.tree.leaves(parts_at(u, {})))(coordinates), "custom_vjp_call"
     )
 
     def near(moved: jax.Array, drawn: Mapping[str, Any]) -> Trace:
-        own = functools.partial(parts_at, drawn=drawn)
-        return _linearised(own, coordinates, moved) if only_reverse else own(moved)
+        parts = functools.partial(parts_at, drawn=drawn)
+        return _linearised(parts, coordinates, moved) if only_reverse else parts(moved)
 
     # Only where one observation's distribution reads others do whole data sets have to be drawn.
     chained = any(site.parents & names for site in data)
@@ -94,20 +94,22 @@ def one_round(
             return [cohort.scored(moved, rule, trace) for cohort, rule in zip(cohorts, rules, strict=True)]
 
         parts = zip(cohorts, jax.jacfwd(scored)(coordinates), rules, strict=True)
-        found = {c.sites[0].name: c.information(scores, rule, trace) for c, scores, rule in parts}
-        return sum(fisher for fisher, _ in found.values()), {name: pair[1] for name, pair in found.items()}
+        by_cohort = {c.sites[0].name: c.information(scores, rule, trace) for c, scores, rule in parts}
+        return sum(fisher for fisher, _ in by_cohort.values()), {
+            name: pair[1] for name, pair in by_cohort.items()
+        }
 
     if chained:
         shape = (max(_EVALUATIONS // (4 * distinct), 1), 2)
         each = jax.vmap(of_data_set)(jax.random.bits(jax.random.wrap_key_data(words), shape, "uint32"))
         fisher, checks = jax.tree.map(lambda values: values.mean(0), each)
-        checks = {name: own._replace(inexact=1.0) for name, own in checks.items()}
+        checks = {name: sums._replace(inexact=1.0) for name, sums in checks.items()}
     else:
         fisher, checks = of_data_set(words)
 
-    def values(coordinates: jax.Array) -> dict[str, jax.Array]:
+    def entries(coordinates: jax.Array) -> dict[str, jax.Array]:
         trace = near(coordinates, {})
         return {name: jnp.ravel(trace[name]["value"]).astype(float) for name in (*shapes, *reported)}
 
     inside = {name: jnp.all(supports[name](point[name])) for name in free}
-    return Round(fisher, checks, jax.jacfwd(values)(coordinates), inside)
+    return Round(fisher, checks, jax.jacfwd(entries)(coordinates), inside)

@@ -70,8 +70,8 @@ def _solve(problem: Problem, given: Values, wanted: Values) -> Values:
 
     def evaluate(free: np.ndarray) -> Any:
         with jax.enable_x64(True):
-            found = _misfit(problem.program, unknown, problem.inputs, given, wanted, free)
-        return jax.tree.map(np.asarray, found)
+            misfit = _misfit(problem.program, unknown, problem.inputs, given, wanted, free)
+        return jax.tree.map(np.asarray, misfit)
 
     for free in np.random.default_rng(0).normal(0, 0.5, (_STARTS if unknown else 1, size)):
         if unknown and np.isfinite(evaluate(free)[1][0]).all():

@@ -3,10 +3,9 @@
 from weakref import WeakKeyDictionary
 
 from ts_ppl._core.errors import ModelError
-from ts_ppl.bounds.effects import parameters, random_effects
-from ts_ppl.model.data_arguments import reads_observations
-from ts_ppl.model.obstacles import likelihood_obstacle
-from ts_ppl.model.problem import Problem
+from ts_ppl.model.problem import Problem, require_problem
+from ts_ppl.model.requirements import NUMPYRO_CENSORED, feedback_refusal, likelihood_refusal
+from ts_ppl.model.roles import parameters, random_effects
 from ts_ppl.model.sites import Site
 
 INSTEAD = "ts.assess measures an estimator's error without a bound."
@@ -16,7 +15,7 @@ _MAX_SCORES = 100_000_000  # observations times parameters; four nodes of each a
 _checked: WeakKeyDictionary[Problem, str | None] = WeakKeyDictionary()
 
 
-def _site_obstacle(site: Site) -> str | None:
+def _why_irregular(site: Site) -> str | None:
     if site.kind == "factor":
         return "is a numpyro.factor, so there is no distribution of data to average over. Write it as one."
     if site.derived_observation:
@@ -29,7 +28,7 @@ def _site_obstacle(site: Site) -> str | None:
             "has a support that depends on a parameter. The Cramér-Rao bound does not hold there, and "
             f"estimators can beat it. {INSTEAD}"
         )
-    if site.family and site.family.__name__.endswith("CensoredDistribution"):
+    if site.family and issubclass(site.family, NUMPYRO_CENSORED):
         return (
             f"uses {site.family.__name__}, whose flags do not say how censoring arises, and the expected "
             "information depends on that. Use ts.distributions.Censored, or the standard errors of ts.mle."
@@ -37,12 +36,12 @@ def _site_obstacle(site: Site) -> str | None:
     return None
 
 
-def _obstacle(problem: Problem) -> str | None:
+def _why_no_bound(problem: Problem) -> str | None:
     program = problem.program
     for site in program.of_kind("data", "factor"):
-        if reason := _site_obstacle(site):
+        if reason := _why_irregular(site):
             return f"Site {site.name!r} {reason}"
-    if effects := random_effects(problem):
+    if effects := random_effects(problem.program, problem.targets):
         return (
             f"Site {effects[0].name!r} is a random effect or a local latent. The Cramér-Rao bound needs the "
             "marginal likelihood, as a bound that held it fixed would answer another question. Integrate it "
@@ -55,19 +54,18 @@ def _obstacle(problem: Problem) -> str | None:
             f"The bound is limited to {_MAX_ENTRIES:,} parameters and {_MAX_SCORES:,} scores (parameters "
             f"times unlike observations); here there are {entries:,} and {scores:,}. Use a smaller design."
         )
-    if reason := likelihood_obstacle(problem, gradient=True, observed=False):
+    if reason := likelihood_refusal(problem, gradient=True, observed=False):
         return reason
     # Priors play no part in the bound, so they may be computed from the data.
-    if (found := reads_observations(problem)) and found.kind != "prior":
-        return f"The expected information is an average over simulated data. {found.message}."
+    if (refusal := feedback_refusal(problem)) and refusal.kind != "prior":
+        return f"The expected information is an average over simulated data. {refusal.message}."
     return None
 
 
 def require_regular(problem: Problem) -> None:
     """Raise a ModelError if the model has no Cramér-Rao bound at any point."""
-    if not isinstance(problem, Problem):
-        raise TypeError(f"Expected a Problem from model.bind(...), not {type(problem).__name__}.")
+    require_problem(problem)
     if problem not in _checked:
-        _checked[problem] = _obstacle(problem)
+        _checked[problem] = _why_no_bound(problem)
     if reason := _checked[problem]:
         raise ModelError(reason)

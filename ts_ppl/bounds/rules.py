@@ -17,7 +17,7 @@ _GOLDEN = (5**0.5 - 1) / 2
 _ENUMERABLE = (dist.BernoulliProbs, dist.BernoulliLogits, dist.CategoricalProbs, dist.CategoricalLogits)
 
 
-class Rule(NamedTuple):
+class Quadrature(NamedTuple):
     values: Any  # (nodes, *rows, *event)
     weights: Any  # broadcasts against (nodes, *rows)
     exact: bool = False  # for the first two moments of the score
@@ -35,61 +35,63 @@ def _stretched(count: int, rows: tuple[int, ...], shift: Any, reach: float) -> t
     return jnp.sinh(grid), 2 * reach / count * jnp.cosh(grid)
 
 
-def _through_quantiles(law: dist.Distribution, rows: tuple[int, ...], count: int, shift: Any) -> Rule:
+def _through_quantiles(fn: dist.Distribution, rows: tuple[int, ...], count: int, shift: Any) -> Quadrature:
     """Strata of probability that narrow into both tails, where scores are large, down to 1e-15."""
     grid, spacing = _stretched(count, rows, shift, reach=3.14)
     levels = jax.nn.sigmoid(3 * grid)
-    return Rule(quantile(law, levels), 3 * spacing * levels * jax.nn.sigmoid(-3 * grid))
+    return Quadrature(quantile(fn, levels), 3 * spacing * levels * jax.nn.sigmoid(-3 * grid))
 
 
-def _over_counts(law: dist.Distribution, rows: tuple[int, ...], count: int, shift: Any) -> Rule:
+def _over_counts(fn: dist.Distribution, rows: tuple[int, ...], count: int, shift: Any) -> Quadrature:
     """The sum over counts, as an integral over log(count + 1) around the mean."""
     grid, spacing = _stretched(count, rows, shift, reach=4.0)
-    centre = law.mean + 1
-    width = jnp.minimum(jnp.sqrt(law.variance + 1) / centre, 1)
+    centre = fn.mean + 1
+    width = jnp.minimum(jnp.sqrt(fn.variance + 1) / centre, 1)
     position = centre * jnp.exp(width * grid)
     values = jnp.round(jnp.minimum(position, 2.0**53)).astype(int) - 1
-    mass = jnp.where(law.support(values), jnp.exp(law.log_prob(values)), 0.0)
-    return Rule(values, mass * position * width * spacing)
+    mass = jnp.where(fn.support(values), jnp.exp(fn.log_prob(values)), 0.0)
+    return Quadrature(values, mass * position * width * spacing)
 
 
-def _linear_score(law: dist.Distribution, rows: tuple[int, ...], top: Any) -> Rule:
+def _linear_score(fn: dist.Distribution, rows: tuple[int, ...], top: Any) -> Quadrature:
     """Where the score is linear in the count, two counts that match its variance are exact."""
-    top, mean = jnp.broadcast_to(jnp.maximum(top, 1), rows), law.mean
+    top, mean = jnp.broadcast_to(jnp.maximum(top, 1), rows), fn.mean
     # Without variance, as for a binomial count out of no trials, there is no information.
-    weights = jnp.where(law.variance == 0, 0.0, law.variance / top / jnp.stack([mean + 0 * top, top - mean]))
-    return Rule(jnp.stack([0 * top, top]), weights, exact=True)
+    weights = jnp.where(fn.variance == 0, 0.0, fn.variance / top / jnp.stack([mean + 0 * top, top - mean]))
+    return Quadrature(jnp.stack([0 * top, top]), weights, exact=True)
 
 
-def _has_moments(law: dist.Distribution) -> bool:
+def _has_moments(fn: dist.Distribution) -> bool:
     try:
-        jax.eval_shape(lambda: (law.mean, law.variance))
+        jax.eval_shape(lambda: (fn.mean, fn.variance))
     except NotImplementedError:
         return False
     return True
 
 
-def choose_rule(law: dist.Distribution, rows: tuple[int, ...], count: int, shift: Any, key: Any) -> Rule:
-    """The most precise rule for ``law``, whose batch shape is ``rows``, with about ``count`` nodes."""
-    if type(law) is dist.Normal:  # three Gauss-Hermite nodes are exact for products of its scores
+def choose_quadrature(
+    fn: dist.Distribution, rows: tuple[int, ...], count: int, shift: Any, key: Any
+) -> Quadrature:
+    """The most precise rule for ``fn``, whose batch shape is ``rows``, with about ``count`` nodes."""
+    if type(fn) is dist.Normal:  # three Gauss-Hermite nodes are exact for products of its scores
         nodes = _column(np.array([-(3**0.5), 0, 3**0.5]), rows)
-        return Rule(law.loc + law.scale * nodes, _column(np.array([1, 4, 1]) / 6, rows), exact=True)
-    if type(law) is dist.Poisson:
-        return _linear_score(law, rows, jnp.ceil(2 * law.rate))
-    if type(law) in (dist.BinomialProbs, dist.BinomialLogits):
-        return _linear_score(law, rows, law.total_count)
-    if isinstance(law, _ENUMERABLE):
-        outcomes = 2 if law.support is dist.constraints.boolean else jnp.shape(law.probs)[-1]
+        return Quadrature(fn.loc + fn.scale * nodes, _column(np.array([1, 4, 1]) / 6, rows), exact=True)
+    if type(fn) is dist.Poisson:
+        return _linear_score(fn, rows, jnp.ceil(2 * fn.rate))
+    if type(fn) in (dist.BinomialProbs, dist.BinomialLogits):
+        return _linear_score(fn, rows, fn.total_count)
+    if isinstance(fn, _ENUMERABLE):
+        outcomes = 2 if fn.support is dist.constraints.boolean else jnp.shape(fn.probs)[-1]
         values = jnp.broadcast_to(_column(np.arange(outcomes), rows), (outcomes, *rows))
-        return Rule(values, jnp.exp(law.log_prob(values)), exact=True)
-    if not law.event_shape:
-        support = law.support
-        counts_up = support is not None and support.is_discrete and not isinstance(law, dist.DiscreteUniform)
-        if counts_up and type(law).__module__.startswith("numpyro.") and _has_moments(law):
-            return _over_counts(law, rows, count, shift)
-        if has_quantile(law):
-            return _through_quantiles(law, rows, count, shift)
+        return Quadrature(values, jnp.exp(fn.log_prob(values)), exact=True)
+    if not fn.event_shape:
+        support = fn.support
+        counts_up = support is not None and support.is_discrete and not isinstance(fn, dist.DiscreteUniform)
+        if counts_up and _has_moments(fn):
+            return _over_counts(fn, rows, count, shift)
+        if has_quantile(fn):
+            return _through_quantiles(fn, rows, count, shift)
     count = max(count, 16)
-    return Rule(
-        law.sample(jax.random.wrap_key_data(key), (count,)).reshape(count, *rows, *law.event_shape), 1 / count
+    return Quadrature(
+        fn.sample(jax.random.wrap_key_data(key), (count,)).reshape(count, *rows, *fn.event_shape), 1 / count
     )

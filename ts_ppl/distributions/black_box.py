@@ -3,9 +3,9 @@
 import copy
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from numbers import Integral
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,10 +15,8 @@ from numpyro.distributions import Distribution, constraints
 from ts_ppl._core.arrays import as_numbers
 from ts_ppl._core.errors import ModelError
 from ts_ppl._jax.callbacks import on_host
-from ts_ppl.distributions.code_digest import code_digest
 
-# JAX keeps only the text of an exception that is raised in a callback, so the last few are kept here.
-callback_failures: deque[Exception] = deque(maxlen=8)
+NUM_EXAMPLES = 4
 
 
 def _is_numeric(leaf: Any) -> bool:
@@ -27,18 +25,33 @@ def _is_numeric(leaf: Any) -> bool:
     )
 
 
+class Example(NamedTuple):
+    """One call of a black box, which can be made again to see whether the box still does the same."""
+
+    seed: list[int]
+    params: list[np.ndarray]
+    result: np.ndarray
+
+
 @dataclass(frozen=True, eq=False)
 class _Call:
-    """``fn`` with the arguments that are not arrays. ``settings`` holds None in place of the others."""
+    """``fn`` with the arguments that are not arrays. ``settings`` holds None in place of the others.
+
+    Attributes:
+        examples: The latest calls.
+        failures: Exceptions that were raised inside compiled code, of which JAX keeps only the text.
+    """
 
     fn: Callable[..., Any]
     structure: Any
     settings: tuple[Any, ...]
+    examples: deque[Example] = field(default_factory=lambda: deque(maxlen=NUM_EXAMPLES), compare=False)
+    failures: deque[Exception] = field(default_factory=lambda: deque(maxlen=1), compare=False)
 
     def __call__(self, rng: np.random.Generator, arrays: Sequence[np.ndarray]) -> Any:
         # Copies, as a simulator may work in place.
-        own = (np.array(a, float if a.dtype.kind == "f" else None)[()] for a in arrays)
-        leaves = [next(own) if setting is None else setting for setting in self.settings]
+        copies = (np.array(a, float if a.dtype.kind == "f" else None)[()] for a in arrays)
+        leaves = [next(copies) if setting is None else setting for setting in self.settings]
         try:
             return self.fn(rng, *jax.tree.unflatten(self.structure, leaves))
         except StopIteration as stop:  # the generators that it would pass through cannot carry it
@@ -46,7 +59,7 @@ class _Call:
 
 
 class BlackBox(Distribution):
-    """The law of ``fn(rng, *params)``, where ``rng`` is a fresh ``numpy.random.Generator`` for each draw.
+    """The distribution of ``fn(rng, *params)``, with a fresh ``numpy.random.Generator`` for each draw.
 
     It has no density, so it serves ``ts.simulate``, ``ts.train``, ``refine`` and NumPyro's ``Predictive``.
 
@@ -57,7 +70,7 @@ class BlackBox(Distribution):
         shape: The shape of one result of ``fn``.
         iid: The rows of a result are independent draws of one distribution.
         support: The values that each entry can take. A discrete constraint gives integer draws.
-        identity: Stands in for the digest of ``fn``, by which caches and estimators recognise it.
+        identity: A name by which caches and estimators recognise ``fn``, in place of a few seeded calls.
     """
 
     pytree_data_fields = ("params", "entries")
@@ -80,17 +93,7 @@ class BlackBox(Distribution):
         leaves, structure = jax.tree.flatten(params)
         self.params = tuple(np.asarray(p) if isinstance(p, float) else p for p in leaves if _is_numeric(p))
         self.call = _Call(fn, structure, tuple(None if _is_numeric(leaf) else leaf for leaf in leaves))
-        self.entries, self.iid = support, bool(iid)
-        arguments = None, *jax.tree.unflatten(structure, self.call.settings)
-        # If an array could tell the function its number of rows, an equal number may be a mere constant.
-        counted = iid and sizes and not any(sizes[0] in p.shape for p in self.params)
-        try:
-            self.identity = identity or code_digest(fn, arguments, int(sizes[0]) if counted else None)
-        except jax.errors.TracerArrayConversionError:
-            raise ModelError(
-                "The function of a BlackBox encloses a value that the model computes. "
-                "Pass it as a parameter: BlackBox(fn, value, ...) calls fn(rng, value, ...)."
-            ) from None
+        self.entries, self.iid, self.identity = support, bool(iid), identity
         super().__init__((), tuple(map(int, sizes)), validate_args=False)  # type: ignore[arg-type]
 
     @constraints.dependent_property(is_discrete=False, event_dim=0)
@@ -112,7 +115,9 @@ class BlackBox(Distribution):
         batch = self.batch_shape
         for count in range(min(len(shape), len(batch)), 0, -1):
             pairs = list(zip(shape[:count], batch[-count:], strict=True))
-            if all(own in (1, size) for own, size in pairs) and any(own == size for own, size in pairs):
+            if all(size in (1, plate) for size, plate in pairs) and any(
+                size == plate for size, plate in pairs
+            ):
                 return count
         return 0
 
@@ -132,11 +137,14 @@ class BlackBox(Distribution):
         ]
         values: np.ndarray = np.empty(self.shape(), self.dtype)
         for number, index in enumerate(np.ndindex(self.batch_shape)):
-            rng = np.random.default_rng([*words, number])
-            values[index] = self._checked(self.call(rng, [p[*index, ...] for p in spread]))
+            seed, dealt_out = [*words, number], [p[*index, ...] for p in spread]
+            values[index] = self.result(seed, dealt_out)
+            self.call.examples.append(Example(seed, dealt_out, values[*index, ...]))
         return values
 
-    def _checked(self, result: Any) -> np.ndarray:
+    def result(self, seed: list[int], params: Sequence[np.ndarray]) -> np.ndarray:
+        """One checked call of the function."""
+        result = self.call(np.random.default_rng(seed), params)
         array, shape = as_numbers(result), self.event_shape
         name = f"The BlackBox function {getattr(self.call.fn, '__name__', type(self.call.fn).__name__)}"
         if array is None:
@@ -162,19 +170,19 @@ class BlackBox(Distribution):
             values: np.ndarray = np.empty(words.shape[:-1] + sample_shape + self.shape(), self.dtype)
             last = None
             for index in np.ndindex(words.shape[:-1]):
-                own = [np.asarray(p[index]) for p in params]
+                arrays = [np.asarray(p[index]) for p in params]
                 # The rows that pad a batch repeat their neighbour.
-                if last != (last := [a.tobytes() for a in (words[index], *own)]):
+                if last != (last := [a.tobytes() for a in (words[index], *arrays)]):
                     count = int(np.prod(sample_shape))
-                    found = [self.draw([*words[index].tolist(), i], own) for i in range(count)]
-                values[index] = np.reshape(found, sample_shape + self.shape())
+                    drawn = [self.draw([*words[index].tolist(), i], arrays) for i in range(count)]
+                values[index] = np.reshape(drawn, sample_shape + self.shape())
             return values
 
         def remembering(*arrays: np.ndarray) -> np.ndarray:
             try:
                 return draws(*arrays)
             except Exception as failure:
-                callback_failures.append(failure)
+                self.call.failures.append(failure)
                 raise
 
         arrays = jax.random.key_data(key), *self.params
@@ -184,3 +192,8 @@ class BlackBox(Distribution):
 
     def log_prob(self, value: Any) -> Any:
         raise NotImplementedError("a BlackBox can only be simulated, so it has no likelihood")
+
+
+def boxes_in(tree: Any) -> list[BlackBox]:
+    leaves = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, BlackBox))
+    return [leaf for leaf in leaves if isinstance(leaf, BlackBox)]

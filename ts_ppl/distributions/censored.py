@@ -10,8 +10,8 @@ from numpyro.distributions.batch_util import promote_batch_shape
 
 from ts_ppl._core.errors import ModelError
 from ts_ppl.distributions.quantiles import quantile
-from ts_ppl.distributions.ranges import Range
 from ts_ppl.distributions.rounded import Rounded
+from ts_ppl.distributions.supports import Range
 from ts_ppl.distributions.tails import Tails, log_tails, tails_inside
 from ts_ppl.distributions.wrapping import aligned, harmless, require_scalar, validate_array
 

@@ -9,16 +9,11 @@ import numpy as np
 import numpyro.distributions as dist
 from scipy import special
 
-from ts_ppl._jax.callbacks import on_host
+from ts_ppl._jax.callbacks import ufunc_on_host
+from ts_ppl.distributions.traced import TracedDistribution
 
 # Rough costs of one quantile, in draws, which decide whether drawing a whole sample is cheaper.
 _CLOSED_FORM, _SCIPY, _BISECTION = 1, 10, 64
-
-
-def _on_host(function: Callable[..., np.ndarray], *arguments: Any) -> jax.Array:
-    """An elementwise SciPy function inside compiled code."""
-    arrays = jnp.broadcast_arrays(*(jnp.asarray(a, float) for a in arguments))
-    return on_host(function, arrays[0].shape, float, *arrays)
 
 
 def _transformed(distribution: dist.TransformedDistribution, probabilities: Any) -> Any:
@@ -63,15 +58,18 @@ def _bisect(distribution: dist.Distribution, probabilities: Any) -> jax.Array:
     return to_value(jax.lax.fori_loop(0, bits, halve, ends)[1])
 
 
-_OWN: dict[type, tuple[int, Callable[[Any, Any], Any]]] = {
+_BY_FAMILY: dict[type, tuple[int, Callable[[Any, Any], Any]]] = {
     dist.Weibull: (_CLOSED_FORM, lambda d, p: d.scale * (-jnp.log1p(-p)) ** (1 / d.concentration)),
     dist.Kumaraswamy: (
         _CLOSED_FORM,
         lambda d, p: (-jnp.expm1(jnp.log1p(-p) / d.concentration0)) ** (1 / d.concentration1),
     ),
-    dist.Gamma: (_SCIPY, lambda d, p: _on_host(special.gammaincinv, d.concentration, p) / d.rate),
-    dist.Beta: (_SCIPY, lambda d, p: _on_host(special.betaincinv, d.concentration1, d.concentration0, p)),
-    dist.StudentT: (_SCIPY, lambda d, p: d.loc + d.scale * _on_host(special.stdtrit, d.df, p)),
+    dist.Gamma: (_SCIPY, lambda d, p: ufunc_on_host(special.gammaincinv, d.concentration, p) / d.rate),
+    dist.Beta: (
+        _SCIPY,
+        lambda d, p: ufunc_on_host(special.betaincinv, d.concentration1, d.concentration0, p),
+    ),
+    dist.StudentT: (_SCIPY, lambda d, p: d.loc + d.scale * ufunc_on_host(special.stdtrit, d.df, p)),
 }
 
 
@@ -83,14 +81,17 @@ def _definer(distribution: dist.Distribution, method: str) -> int:
 def _route(distribution: dist.Distribution) -> tuple[int, Callable[[Any, Any], Any]] | None:
     if distribution.event_shape:
         return None
+    if isinstance(distribution, TracedDistribution):
+        cost = distribution.static.quantile_cost
+        return (cost, TracedDistribution.icdf) if cost else None
     if isinstance(distribution, dist.ExpandedDistribution):
         inner = _route(distribution.base_dist)
         return inner and (inner[0], lambda d, p: quantile(d.base_dist, p + jnp.zeros(d.batch_shape)))
     # A subclass that draws in its own way does not have its parent's quantiles.
     depth = _definer(distribution, "sample")
     sampler = type(distribution).__mro__[depth]
-    if sampler in _OWN:
-        return _OWN[sampler]
+    if sampler in _BY_FAMILY:
+        return _BY_FAMILY[sampler]
     routes: list[tuple[int, Callable[[Any, Any], Any]]] = []
     if sampler is dist.TransformedDistribution:
         if inner := _route(distribution.base_dist):

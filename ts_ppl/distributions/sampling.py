@@ -8,6 +8,7 @@ import numpy as np
 import numpyro.distributions as dist
 
 from ts_ppl.distributions.quantiles import quantile, quantile_cost
+from ts_ppl.distributions.traced import TracedDistribution
 from ts_ppl.distributions.variates import binomial_quantile, log_gamma, open_uniform, poisson_quantile
 
 _GAMMA_BASED = (dist.Gamma, dist.Chi2, dist.InverseGamma, dist.Beta, dist.StudentT)
@@ -71,6 +72,8 @@ def _by_gamma(d: Any, shape: tuple[int, ...], key: Any, other: Any) -> Any:
 def sample(distribution: dist.Distribution, base: dist.Distribution, key: Any) -> Any:
     """One draw of ``distribution``, which is ``base`` up to expansion and masks."""
     shape = distribution.shape()
+    if isinstance(base, TracedDistribution):
+        return base.draw(key, shape)
     # A rejection sampler takes a second to compile, which a few quantiles from SciPy do not.
     if np.prod(shape) <= 4 and type(base) in _GAMMA_BASED:
         return quantile(base, open_uniform(key, shape))

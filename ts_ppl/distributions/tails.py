@@ -17,7 +17,7 @@ from numpyro.distributions.transforms import biject_to
 from ts_ppl._core.errors import ModelError
 from ts_ppl.distributions.g_and_k import GAndK
 from ts_ppl.distributions.gev import GEV
-from ts_ppl.distributions.ranges import Range
+from ts_ppl.distributions.supports import Range
 
 Tails = tuple[jax.Array, jax.Array]
 

@@ -1,5 +1,6 @@
-"""What the distributions that wrap another one share."""
+"""Distributions that wrap another one: how to see into them, and what ours share."""
 
+import copy
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -11,6 +12,39 @@ import numpyro.distributions as dist
 from numpyro.distributions.util import promote_shapes, validate_sample
 
 from ts_ppl._core.errors import ModelError
+
+_WRAPPERS = (dist.ExpandedDistribution, dist.Independent, dist.MaskedDistribution)
+
+
+def unwrap(fn: dist.Distribution) -> tuple[dist.Distribution, Any]:
+    """The distribution inside any expansion, ``to_event`` and mask; and the mask, aligned with the value."""
+    mask: Any = True
+    while type(fn) in _WRAPPERS:
+        if isinstance(fn, dist.MaskedDistribution):
+            # The mask is a pytree field: data if it is an array, static if it is a bool.
+            data, static = fn.tree_flatten()
+            layer = data[fn.gather_pytree_data_fields().index("_mask")]
+            if layer is None:
+                layer = static[fn.gather_pytree_aux_fields().index("_mask")]
+            else:
+                layer = layer.reshape(layer.shape + (1,) * fn.event_dim)
+            mask = layer if mask is True else mask & layer
+        fn = fn.base_dist
+    return fn, mask
+
+
+def rewrap(fn: dist.Distribution, base: dist.Distribution) -> dist.Distribution:
+    """``fn`` with another distribution inside its expansions, ``to_event`` and masks."""
+    if type(fn) not in _WRAPPERS:
+        return base
+    fn = copy.copy(fn)
+    fn.base_dist = rewrap(fn.base_dist, base)
+    return fn
+
+
+def layers(fn: dist.Distribution) -> list[dist.Distribution]:
+    """The distribution, and each that it is built on in turn."""
+    return [fn, *layers(fn.base_dist)] if hasattr(fn, "base_dist") else [fn]
 
 
 def require_scalar(wrapper: str, base: Any) -> None:

@@ -117,7 +117,7 @@ def _compiled(task: PointFunction, program: Program, varying: tuple[str, ...], w
     traced = ClosedJaxpr(dce_jaxpr_consts(traced.jaxpr, [True], instantiate=True)[0], traced.consts)
     reads = tuple(path for path, is_used in zip(sorted(types), used, strict=True) if is_used)
     unread = {path: np.zeros(kind.shape, kind.dtype) for path, kind in types.items() if path not in reads}
-    size, outputs = largest_array(traced.jaxpr), traced.out_avals[0].size
+    size, outputs = largest_array(traced), traced.out_avals[0].size
 
     def of_tile(fixed: Any, inputs: Any, points: Any) -> Any:
         if task.brief or has_accelerator():
@@ -137,7 +137,7 @@ def _compiled(task: PointFunction, program: Program, varying: tuple[str, ...], w
     least = next(n for n in (_TILE, _TILE // 2, 1) if n == 1 or size * n <= _MOST_VALUES)
     of_block: Callable[..., Any]
     # Each step of a model's loop, and each launch on an accelerator, needs much work.
-    if task.brief or has_accelerator() or uses(traced.jaxpr, "scan", "while"):
+    if task.brief or has_accelerator() or uses(traced, "scan", "while"):
         most_values, most_points = (8 * _MOST_VALUES, 2**16) if has_accelerator() else (_BLOCK_VALUES, 512)
         points = _power_of_two(most_values / size, least, most_points)
         tile = min(points, _TILE) if reads else points
@@ -146,7 +146,7 @@ def _compiled(task: PointFunction, program: Program, varying: tuple[str, ...], w
         tile = _power_of_two(_TILE_VALUES / size, least, _TILE if reads else 64)
         copied = sum(types[path].size for path in reads) + tile * (width + outputs)
         of_block, tiles = tiles_in_turn, _power_of_two(min(2**16 / copied, 2**22 / (size * tile)), 1, 256)
-    if uses(traced.jaxpr, "pure_callback"):
+    if uses(traced, "pure_callback"):
         of_block = with_exact_callbacks(of_block)
 
     stacked = {path: jax.ShapeDtypeStruct((tiles, *types[path].shape), types[path].dtype) for path in reads}

@@ -29,8 +29,8 @@ from ts_ppl.inference.solver import (
     runs_of,
     thinned_for,
 )
-from ts_ppl.model.obstacles import likelihood_obstacle
 from ts_ppl.model.problem import Problem
+from ts_ppl.model.requirements import likelihood_refusal
 from ts_ppl.results.posterior import Posterior
 from ts_ppl.results.sample import Sample
 
@@ -69,7 +69,7 @@ def weighted(
     def solve(group: Group, members: np.ndarray) -> Iterator[Sample | None]:
         require_dimension(group.problem, MOST_SEARCHED, "ts.weighted")
         density = LogDensity(group)
-        if density.uses_gradient and likelihood_obstacle(group.problem, gradient=True):
+        if density.uses_gradient and likelihood_refusal(group.problem, gradient=True):
             density = replace(density, differentiable=False)
         prepare_sampling(density)
         modes = modes_or_starts(density, members, rng)

@@ -10,7 +10,6 @@ from ts_ppl._core.errors import ModelError
 from ts_ppl._core.labels import unflatten
 from ts_ppl._core.seeds import Seed, generator
 from ts_ppl.batching.batch import Batch, Group
-from ts_ppl.bounds.effects import random_effects
 from ts_ppl.inference.density import LogDensity
 from ts_ppl.inference.search.evolution import evolve
 from ts_ppl.inference.search.modes import ModeSearch
@@ -19,6 +18,7 @@ from ts_ppl.inference.search.starts import compile_search
 from ts_ppl.inference.solver import Solver, require_dimension
 from ts_ppl.inference.standard_errors import Maximum, examine, wald_limits
 from ts_ppl.model.problem import Problem
+from ts_ppl.model.roles import random_effects
 from ts_ppl.results.estimate import Estimate, Intervals
 from ts_ppl.results.sample import target_shapes
 
@@ -84,7 +84,7 @@ def _solve(group: Group, members: np.ndarray, rng: np.random.Generator) -> list[
 
 
 def _refuse_random_effects(problem: Problem) -> None:
-    for site in random_effects(problem):
+    for site in random_effects(problem.program, problem.targets):
         if not site.discrete:  # the density sums those out
             raise ModelError(
                 f"Site {site.name!r} is a random effect, which the likelihood would have to integrate out. "

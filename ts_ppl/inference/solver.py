@@ -15,8 +15,8 @@ from ts_ppl._core.limits import require_memory
 from ts_ppl._core.progress import progress
 from ts_ppl._core.threads import single_blas
 from ts_ppl.batching.batch import Batch, Group, as_batch, warn_invalid
-from ts_ppl.model.obstacles import require_likelihood
 from ts_ppl.model.problem import Problem
+from ts_ppl.model.requirements import require_likelihood
 from ts_ppl.results.sample import Sample, target_shapes
 
 MOST_DRAWS = 2**24

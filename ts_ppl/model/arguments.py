@@ -13,6 +13,12 @@ import pandas as pd
 from ts_ppl._core.arrays import as_numbers
 
 
+class StandIn:
+    """Takes the place of an array among the arguments. Sites see its ``values``."""
+
+    values: Any
+
+
 def _walk(value: Any, path: str, visit: Callable[[str, Any], Any]) -> Any:
     """Rebuild ``value`` with ``visit`` applied from the outside in; it returns its input to go deeper."""
     if (new := visit(path, value)) is not value:
@@ -67,13 +73,16 @@ class Arguments:
         """The same arguments with the entries at the given paths replaced."""
         return self.map(lambda path, value: values.get(path, value))
 
+    def with_named(self, named: dict[str, Any]) -> "Arguments":
+        return replace(self, named=named)
+
     def find(self, *types: type) -> dict[str, Any]:
         """Every entry of one of ``types``, by path."""
-        found: dict[str, Any] = {}
-        self.map(lambda path, value: found.setdefault(path, value) if isinstance(value, types) else value)
-        return found
+        entries: dict[str, Any] = {}
+        self.map(lambda path, value: entries.setdefault(path, value) if isinstance(value, types) else value)
+        return entries
 
-    def readings(self) -> Iterator["Arguments"]:
+    def conversions(self) -> Iterator["Arguments"]:
         """Ways to hand the arguments to the model, to try in turn.
 
         Arrays come first, so that a list, a Series and an array give one result. The others serve models
@@ -82,14 +91,14 @@ class Arguments:
         yield (first := self.map(_arrays(lambda table: table.copy())))
         yield self.map(_arrays(lambda table: table.copy(), only=(np.ndarray, jax.Array)))
         if self.find(pd.DataFrame):
-            yield self.map(_arrays(lambda table: {key: _own(column) for key, column in table.items()}))
-            yield self.map(_arrays(_own))
+            yield self.map(_arrays(lambda table: {key: _copied(column) for key, column in table.items()}))
+            yield self.map(_arrays(_copied))
         for paths in dict.fromkeys(map(frozenset, [self.find(jax.Array), first.find(np.ndarray)])):
             if paths:
                 yield replace(first, as_jax=paths)
 
 
-def _own(value: Any) -> Any:
+def _copied(value: Any) -> Any:
     """A private copy as an array, so that later changes by the caller cannot reach a bound problem."""
     array = as_numbers(value)
     return value if array is None else array.copy()
@@ -102,6 +111,6 @@ def _arrays(table: Callable[[pd.DataFrame], Any], only: tuple[type, ...] = (obje
         is_list = isinstance(value, list | range) and not any(hasattr(v, "shape") and v.shape for v in value)
         is_array = hasattr(value, "__array__") and not isinstance(value, type | np.integer | np.bool_)
         wanted = (is_list or is_array or isinstance(value, float)) and isinstance(value, only)
-        return _own(value) if wanted else value
+        return _copied(value) if wanted else value
 
     return visit

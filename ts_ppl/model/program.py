@@ -1,25 +1,26 @@
-"""A bound model as pure JAX functions of its array arguments, so that compiled code serves new data."""
+"""A bound model as pure JAX functions of its array inputs, so that compiled code serves new data."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Container, Iterable, Mapping
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
-from numpyro.distributions.transforms import biject_to
 
 from ts_ppl._core.labels import unflatten
-from ts_ppl.model.arguments import Arguments
-from ts_ppl.model.dependence import Dependence
-from ts_ppl.model.execution import Message, Trace, run, unwrap
-from ts_ppl.model.flagged import accurate, visible
-from ts_ppl.model.sites import Site, bounds, conditionals, placeholders
-from ts_ppl.model.summing import Sum, Table, Terms
-
-Arrays = Mapping[str, Any]
+from ts_ppl._jax.identity import is_opaque
+from ts_ppl.distributions.black_box import BlackBox, boxes_in
+from ts_ppl.distributions.inspection import hides_code
+from ts_ppl.distributions.numpyro_censored import accurate
+from ts_ppl.distributions.supports import bijection, is_discrete
+from ts_ppl.distributions.traced import TracedDistribution
+from ts_ppl.distributions.wrapping import unwrap
+from ts_ppl.model.enumeration import Enumeration, StateTable
+from ts_ppl.model.recording import Arrays, Message, Recording, Trace
+from ts_ppl.model.sites import Site, named, placeholders
 
 
 class Density(NamedTuple):
@@ -47,46 +48,32 @@ class Observation(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Program:
-    """A model with everything fixed but ``inputs``: the array arguments that JAX can trace, by path.
+    """A model with everything fixed but its ``inputs``, which are arrays by path.
 
-    Programs that compute the same thing are equal, so pass one to ``jax.jit`` as a static argument.
-    Call the methods under ``jax.enable_x64(True)``.
+    Programs that compute the same thing are equal, so pass one to ``jax.jit`` as a static argument. One that
+    runs code which its trace does not show equals no other. Call the methods under ``jax.enable_x64(True)``.
     """
 
-    model: Callable[..., Any]
-    arguments: Arguments
+    recording: Recording
     sites: dict[str, Site]
-    input_types: dict[str, jax.ShapeDtypeStruct]
 
     def __hash__(self) -> int:
-        return hash(self._identity)
+        return self._hash
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Program) and self._identity == other._identity
+        return isinstance(other, Program) and self.identity == other.identity
 
     @cached_property
-    def _identity(self) -> tuple[Any, ...]:
-        def everything(arrays: dict[Any, Any]) -> dict[Any, Any]:
-            inputs = {path: arrays["input", path] for path in self.input_types}
-            return conditionals(self.trace(inputs, {name: arrays[name] for name in values})) | {
-                (name, "observation"): found for name, found in self.observations(inputs).items()
-            }
+    def identity(self) -> tuple[Any, ...]:
+        return self.recording if self.recording.opaque else self.recording.digest, *self.sites.values()
 
-        values = placeholders(self.sites.values())
-        flow = Dependence(everything, values | {("input", path): t for path, t in self.input_types.items()})
-        return id(self.model), tuple(self.sites.values()), repr(self.input_types), flow.digest()
-
-    def laws(self, inputs: Arrays) -> Dependence:
-        """The data flow from the sample sites' values to the sites' laws, labelled ``(site, "law")``.
-
-        It holds the priors, the sampling distribution and the design, and leaves out the observations.
-        """
-        return Dependence(lambda v: conditionals(self.trace(inputs, v)), placeholders(self.sites.values()))
+    @cached_property
+    def _hash(self) -> int:
+        return hash(self.identity)
 
     @property
-    def law_labels(self) -> list[tuple[str, str]]:
-        """The outputs of ``laws`` that make up the joint distribution."""
-        return [(site.name, "law") for site in self.of_kind("latent", "data", "factor")]
+    def input_types(self) -> dict[str, jax.ShapeDtypeStruct]:
+        return self.recording.input_types
 
     def of_kind(self, *kinds: str) -> list[Site]:
         return [site for site in self.sites.values() if site.kind in kinds]
@@ -95,11 +82,42 @@ class Program:
     def latents(self) -> list[Site]:
         """The latent sites of the posterior. It leaves out imputed values that nothing else reads."""
         read = set().union(*(site.parents for site in self.of_kind("latent", "data", "factor")))
-        return [s for s in self.of_kind("latent") if s.name in read or not self.is_imputed(s)]
+        return [site for site in self.of_kind("latent") if site.name in read or not site.imputed]
 
-    def is_imputed(self, site: Site) -> bool:
-        """Is this the latent half of a site with ``obs_mask``?"""
-        return site.name.endswith("_unobserved") and site.name[:-10] + "observed" in self.sites
+    def ancestors(self, names: Iterable[str], known: Container[str] = ()) -> set[str]:
+        """``names`` and all the sites that they are drawn from, short of the ``known`` ones."""
+        reached: set[str] = set()
+        waiting = list(names)
+        while waiting:
+            if (name := waiting.pop()) not in reached and name not in known:
+                reached.add(name)
+                waiting += self.sites[name].parents
+        return reached
+
+    def inputs_read(self, names: Iterable[str], *parts: str) -> frozenset[str]:
+        """The paths of the inputs that these parts of these sites' messages are computed from."""
+        sources = (self.recording.sources[name].get(part, frozenset()) for name in names for part in parts)
+        return named(frozenset().union(*sources), "input")
+
+    @cached_property
+    def design_inputs(self) -> frozenset[str]:
+        """The inputs that the priors or the sampling distribution read: covariates, limits and the like."""
+        return self.inputs_read((site.name for site in self.of_kind("latent", "data", "factor")), "base")
+
+    @cached_property
+    def black_boxes(self) -> dict[str, list[BlackBox]]:
+        """In program order, each site that is or wraps a ``BlackBox``. Parameters are mere placeholders."""
+        messages = self.recording.abstract.items() if self.recording.opaque else ()
+        return {name: boxes for name, message in messages if (boxes := boxes_in(message.get("base")))}
+
+    @cached_property
+    def has_callbacks(self) -> bool:
+        """Does it run code that the trace does not show, other than that of its ``black_boxes``?"""
+        bases = (message.get("base") for message in self.recording.abstract.values())
+        return self.recording.opaque and (
+            is_opaque(self.recording.jaxpr)
+            or any(isinstance(base, TracedDistribution) and hides_code(base) for base in bases)
+        )
 
     @cached_property
     def free_slices(self) -> dict[str, slice]:
@@ -119,18 +137,15 @@ class Program:
         names = self.free_slices if names is None else names
         return unflatten(flat, {name: self.sites[name].free_shape or () for name in names})
 
-    @cached_property
-    def summed(self) -> Sum | None:
-        """How the density sums out the discrete latent sites; None if nothing depends on any."""
-        sites = self.latents + self.of_kind("data", "factor")
-        read = set().union(*(site.parents for site in sites))
-        unseen = any(site.derived_observation or site.scaled for site in sites)
-        summed = [site for site in self.latents if site.discrete and (unseen or site.name in read)]
-        return Sum.of(summed, sites) if summed else None
+    def unconstrain(self, inputs: Arrays, values: Arrays, names: Collection[str] | None = None) -> Any:
+        """The inverse of ``split`` and of the map into the support, for a dict of latent values."""
+        names = self.free_slices if names is None else names
+        trace = self.trace(inputs, {name: values[name] for name in names})
+        return jnp.concatenate([jnp.ravel(bijection(trace[name]["fn"]).inv(values[name])) for name in names])
 
     def trace(self, inputs: Arrays, values: Arrays, **options: Any) -> Trace:
-        """NumPyro's trace with ``values`` at the sample sites; see ``execution.run`` for the options."""
-        return run(lambda: self.arguments.with_values(inputs).call(self.model), values, **options)
+        """The trace with ``values`` at the sample sites; see ``Recording.replay`` for the options."""
+        return self.recording.replay(inputs, values, **options)
 
     def draw(self, inputs: Arrays, key: Any, given: Arrays | None = None) -> dict[str, Any]:
         """One draw of every site, data included, with ``given`` held fixed. ``key`` is a raw uint32 pair."""
@@ -143,18 +158,43 @@ class Program:
 
     def observations(self, inputs: Arrays) -> dict[str, Observation]:
         """What each sample site observes (None if nothing), with its mask and its fixed bounds."""
-        trace, found = self.trace(inputs, {}), {}
-        for site in self.sites.values():
-            if site.sampled:
-                fn = trace[site.name]["fn"]
-                low, high = bounds(fn)
-                found[site.name] = Observation(
-                    trace[site.name]["value"] if site.observed and not site.derived_observation else None,
-                    True if site.moving_mask else visible(fn, trace[site.name]["value"]),
-                    -np.inf if site.moving_bounds[0] else low,
-                    np.inf if site.moving_bounds[1] else high,
-                )
-        return found
+        return self.observations_in(self.trace(inputs, {}))
+
+    def observations_in(self, trace: Trace) -> dict[str, Observation]:
+        return {
+            name: Observation(
+                trace[name]["value"] if site.observed and not site.derived_observation else None,
+                True if site.moving_mask else trace[name]["visible"],
+                -np.inf if site.moving_bounds[0] else trace[name]["low"],
+                np.inf if site.moving_bounds[1] else trace[name]["high"],
+            )
+            for name, site in self.sites.items()
+            if site.sampled
+        }
+
+    @cached_property
+    def enumeration(self) -> Enumeration | None:
+        """How the density sums out the discrete latent sites; None if nothing depends on any."""
+        sites = self.latents + self.of_kind("data", "factor")
+        read = set().union(*(site.parents for site in sites))
+        unseen = any(site.derived_observation or site.scaled for site in sites)
+        summed = tuple(site for site in self.latents if site.discrete and (unseen or site.name in read))
+        return _enumeration(Program(self.recording, self.sites), summed) if summed else None
+
+    def state_table(self, inputs: Arrays, values: Arrays, free: Collection[str] = ()) -> StateTable | None:
+        """The log densities at every state of the sites to be summed out, if there are any."""
+        if (enumeration := self.enumeration) is None:
+            return None
+        return enumeration.tabulate(
+            lambda states: self.site_terms(enumeration.readers, inputs, {**values, **states}, free)
+        )
+
+    def site_terms(
+        self, sites: Iterable[Site], inputs: Arrays, values: Arrays, free: Collection[str] = ()
+    ) -> dict[str, Any]:
+        """The log density of each entry of these sites."""
+        trace = self.trace(inputs, values, free=free)
+        return {site.name: _terms(site, trace[site.name], free) for site in sites}
 
     def density(self, inputs: Arrays, point: Any, data: Arrays | None = None) -> Density:
         """The log densities at ``point``: a flat unconstrained vector, or a dict of latent values.
@@ -163,19 +203,19 @@ class Program:
         """
         free = {} if isinstance(point, Mapping) else self.split(point)
         values = {**(free or point), **(data or {})}
-        trace, table = self.trace(inputs, values, free=free), self.table(inputs, values, free)
+        trace, table = self.trace(inputs, values, free=free), self.state_table(inputs, values, free)
         summed = table.terms if table else {}
         continuous = [site for site in self.latents if not site.discrete]
         log_prior = log_likelihood = jnp.zeros(())
         for site in continuous:
             if site.name not in summed:
-                log_prior += self._terms(site, trace, free).values.sum()
+                log_prior += _terms(site, trace[site.name], free).sum()
         pointwise = {}
         for site in self.of_kind("data", "factor"):
             if table and site.name in summed:
                 terms = table.pointwise(site.name)
             else:
-                terms = self._terms(site, trace, free).values
+                terms = _terms(site, trace[site.name], free)
                 log_likelihood += terms.sum()
             if site.kind == "data":
                 pointwise[site.name] = terms
@@ -192,46 +232,33 @@ class Program:
             pointwise,
         )
 
-    def _terms(self, site: Site, trace: Trace, free: Collection[str]) -> Terms:
-        message = trace[site.name]
-        if site.kind != "latent":
-            check_support = any(site.moving_bounds) or site.derived_observation
-        else:
-            check_support = site.name not in free
-            if self.is_imputed(site):  # unmasked, so that its unused entries have a proper law
-                law = unwrap(message["fn"])[0]
-                message = message | {"fn": law.expand(site.shape[: len(site.shape) - law.event_dim])}
-        event_dim = message["fn"].event_dim - unwrap(message["fn"])[0].event_dim
-        return Terms(site_log_prob(message, check_support), event_dim)
 
-    def reader_terms(
-        self, inputs: Arrays, values: Arrays, free: Collection[str], discrete: Arrays
-    ) -> dict[str, Terms]:
-        """The log densities that depend on the sites to be summed out, at their ``discrete`` values."""
-        trace = self.trace(inputs, {**values, **discrete}, free=free)
-        return {
-            site.name: self._terms(site, trace, free) for site in (self.summed.readers if self.summed else ())
-        }
-
-    def table(self, inputs: Arrays, values: Arrays, free: Collection[str] = ()) -> Table | None:
-        """``reader_terms`` at every state of the sites to be summed out, if there are any."""
-        terms_at = partial(self.reader_terms, inputs, values, free)
-        return None if self.summed is None else self.summed.tabulate(terms_at)
-
-    def unconstrain(self, inputs: Arrays, values: Arrays, names: Collection[str] | None = None) -> Any:
-        """The inverse of ``split`` and of the map into the support, for a dict of latent values."""
-        names = self.free_slices if names is None else names
-        trace = self.trace(inputs, {name: values[name] for name in names})
-        return jnp.concatenate([jnp.ravel(_bijection(trace[name]).inv(values[name])) for name in names])
+@lru_cache(maxsize=64)
+def _enumeration(program: Program, summed: tuple[Site, ...]) -> Enumeration:
+    names = {site.name for site in summed}
+    readers = tuple(
+        site
+        for site in program.latents + program.of_kind("data", "factor")
+        if site.name in names or site.parents & names or site.derived_observation or site.scaled
+    )
+    values = placeholders(program.of_kind("latent"))
+    return Enumeration.of(
+        summed, readers, partial(program.site_terms, readers), (program.input_types, values)
+    )
 
 
-def _bijection(message: Message) -> Any:
-    return biject_to(message["fn"].support or dist.constraints.real)
+def _terms(site: Site, message: Message, free: Collection[str]) -> Any:
+    if site.kind != "latent":
+        return site_log_prob(message, any(site.moving_bounds) or site.derived_observation)
+    if site.imputed:  # unmasked, so that its unused entries have a proper distribution
+        base = message["base"]
+        message = message | {"fn": base.expand(site.shape[: len(site.shape) - base.event_dim])}
+    return site_log_prob(message, site.name not in free)
 
 
 def log_jacobian(trace: Trace, free: Arrays) -> Any:
     """Of the map from the unconstrained values ``free`` to those sites' values in ``trace``."""
-    terms = (_bijection(trace[n]).log_abs_det_jacobian(u, trace[n]["value"]) for n, u in free.items())
+    terms = (bijection(trace[n]["fn"]).log_abs_det_jacobian(u, trace[n]["value"]) for n, u in free.items())
     return sum(map(jnp.sum, terms), jnp.zeros(()))
 
 
@@ -244,7 +271,7 @@ def site_log_prob(message: Message, check_support: bool = False) -> Any:
     fn, value = message["fn"], jnp.asarray(message["value"])
     while isinstance(fn, dist.Independent):
         fn = fn.base_dist
-    if unwrap(fn)[0].support is not None and fn.support.is_discrete and value.dtype == float:
+    if is_discrete(message["base"]) and value.dtype == float:
         value = jnp.nan_to_num(value).astype(int)
     fn = accurate(fn)
     terms = fn.log_prob(value)

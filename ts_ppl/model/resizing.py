@@ -2,16 +2,17 @@
 
 import contextlib
 import warnings
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
+import jax
 import numpy as np
 import pandas as pd
 
+from ts_ppl._core.enclosed import replace_enclosed
 from ts_ppl._core.errors import DataError, ModelError
-from ts_ppl.model.data_arguments import design_arguments
-from ts_ppl.model.problem import Problem
-from ts_ppl.model.roles import local_sites
+from ts_ppl.model.arguments import Arguments
+from ts_ppl.model.problem import Declaration, Problem
 from ts_ppl.model.structure import parameters_at
 
 
@@ -19,43 +20,49 @@ def sample_size(problem: Problem) -> int:
     return problem.sites[problem.data_sites[0]].shape[0]
 
 
-def row_sites(problem: Problem) -> list[str]:
-    """The latent and derived sites with one entry per row.
+def _attempts(problem: Problem, size: int) -> Iterator[tuple[Declaration, Arguments]]:
+    """The model and its arguments with ever more of them resized.
 
-    Beside rows that share one law there is none: a site of their length has it by chance.
+    The trace shows which arguments are observed. Others may set the shapes without a mark in it.
     """
-    shared = all(problem.sites[name].shared for name in problem.data_sites)
-    return [] if shared else [site.name for site in local_sites(problem.program)]
+    rows, program, arguments = sample_size(problem), problem.program, problem.arguments
+    design = {id(problem.inputs[path]) for path in program.design_inputs}
 
-
-def resized(problem: Problem, size: int, *, counts: bool = True) -> Problem | None:
-    """``problem`` with its data cut or repeated to ``size`` rows; None if no argument sets their number."""
-    rows = sample_size(problem)
-    if size == rows:
-        return problem
-    design, order = design_arguments(problem), np.arange(size) % rows
-
-    def visit(path: str, value: Any) -> Any:
-        if counts and isinstance(value, int | np.integer) and value == rows:
-            return size
-        if isinstance(value, np.ndarray | pd.Series | pd.DataFrame) and value.shape[:1] == (rows,):
-            return value if path in design else value.take(order, axis=0)
+    def cut(value: Any) -> Any:
+        if isinstance(value, np.ndarray | jax.Array | pd.Series | pd.DataFrame) and value.shape[:1] == (
+            rows,
+        ):
+            return value if id(value) in design else value.take(np.arange(size) % rows, axis=0)
         return value
 
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            other = Problem.read(problem.simulator, problem.program.arguments.map(visit), check=False)
-    except (DataError, ModelError):
-        return None
-    return other if all(other.sites[n].shape[:1] == (size,) for n in other.data_sites) else None
+    def count(value: Any) -> Any:
+        return size if isinstance(value, int | np.integer) and value == rows else value
+
+    observed = program.inputs_read(problem.data_sites, "supplied") & problem.traced
+    if observed:
+        yield problem.simulator, arguments.map(lambda path, value: cut(value) if path in observed else value)
+    arguments = arguments.map(lambda _, value: cut(value))
+    yield problem.simulator, arguments
+    counts = [path for path, value in arguments.find(int, np.integer).items() if value == rows]
+    for chosen in [*([path] for path in counts), counts] if len(counts) > 1 else [counts]:
+        yield problem.simulator, arguments.with_values(dict.fromkeys(chosen, size))
+    for change in (cut, lambda value: count(cut(value))):
+        root = problem.simulator.model, problem.arguments.named
+        model, named = replace_enclosed(root, lambda _, value, change=change: change(value))
+        yield problem.simulator.with_model(model), problem.arguments.with_named(named)
 
 
-def resized_alone(problem: Problem, size: int) -> Problem | None:
-    """As ``resized``, but a whole number that equals the sample size stays, unless the shapes need it."""
-    with contextlib.suppress(TypeError, ValueError):
-        if other := resized(problem, size, counts=False):
-            return other
-    return resized(problem, size)
+def resized(problem: Problem, size: int) -> Problem | None:
+    """``problem`` with its data cut or repeated to ``size`` rows; None if nothing sets their number."""
+    if size == sample_size(problem):
+        return problem
+    problem.require_unchanged()
+    for simulator, arguments in _attempts(problem, size):
+        with contextlib.suppress(DataError, ModelError), warnings.catch_warnings(action="ignore"):
+            other = Problem.read(simulator, arguments)
+            if all(other.sites[name].shape[:1] == (size,) for name in other.data_sites):
+                return other
+    return None
 
 
 def site_that_reads_size(
@@ -65,27 +72,29 @@ def site_that_reads_size(
     by_row: Collection[str],
     targets: Collection[str],
 ) -> str | None:
-    """A site whose law, or a derived target whose value, is another at one of ``sizes`` rows.
+    """A site whose distribution, or a derived target whose value, is another at one of ``sizes`` rows.
 
     ``draw`` gives a few prior draws of every site, and ``by_row`` names those with one entry per row.
     """
-    rows, derived = sample_size(problem), tuple(name for name in targets if not problem.sites[name].sampled)
-    labels = [*problem.program.law_labels, *((name, "law") for name in derived)]
+    rows, derived = sample_size(problem), tuple(problem.derived(targets))
     for size in sizes:
         other = resized(problem, size)
-        if other is None or other.laws.digest(*labels) == problem.laws.digest(*labels):
+        if other is None or other.design_digest(derived) == problem.design_digest(derived):
             continue
         draws = draw()
-        own = {name: v[:, np.arange(size) % rows] if name in by_row else v for name, v in draws.items()}
+        moved = {name: v[:, np.arange(size) % rows] if name in by_row else v for name, v in draws.items()}
         for site in other.sites.values():
-            if site.sampled and (site.name not in own or own[site.name].shape[1:] != site.shape):
+            if site.sampled and (site.name not in moved or moved[site.name].shape[1:] != site.shape):
                 return site.name
-        before, after = parameters_at(problem, draws, derived), parameters_at(other, own, derived)
-        for name, law in before.items():
-            if law.keys() != after[name].keys() or other.sites[name].family is not problem.sites[name].family:
+        before, after = parameters_at(problem, draws, derived), parameters_at(other, moved, derived)
+        for name, parameters in before.items():
+            families = {
+                each.sites[name].family and each.sites[name].family.__name__ for each in (problem, other)
+            }
+            if parameters.keys() != after[name].keys() or len(families) > 1:
                 return name
-            for leaf, moved in ((law[key], after[name][key]) for key in law):
-                common = tuple(map(slice, np.minimum(leaf.shape, moved.shape)))
-                if not np.allclose(moved[common], leaf[common], rtol=1e-9, atol=0, equal_nan=True):
+            for old, new in ((parameters[path].values, after[name][path].values) for path in parameters):
+                common = tuple(map(slice, np.minimum(old.shape, new.shape)))
+                if not np.allclose(new[common], old[common], rtol=1e-9, atol=0, equal_nan=True):
                     return name
     return None

@@ -1,16 +1,14 @@
-"""Which sites are the data, which are estimated, and which are nuisance."""
+"""Which sites are the data, which are estimated, which are parameters, and which are random effects."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from ts_ppl._core.errors import ModelError
 from ts_ppl.model.program import Program
+from ts_ppl.model.rows import local_sites
 from ts_ppl.model.sites import Site
 
-# The helper sites of NumPyro's reparameterisers, which leave the user's name on a deterministic site.
-_HELPER_SUFFIXES = ("_decentered", "_base", "_unwrapped", "_normal")
 
-
-def _known(program: Program, names: Sequence[str], option: str) -> None:
+def _require_sites(program: Program, names: Sequence[str], option: str) -> None:
     for name in names:
         if name not in program.sites:
             raise ModelError(
@@ -20,7 +18,7 @@ def _known(program: Program, names: Sequence[str], option: str) -> None:
 
 def choose_data(program: Program, named: Sequence[str] | None) -> tuple[str, ...]:
     if named is not None:
-        _known(program, named, "data")
+        _require_sites(program, named, "data")
         return tuple(named)
     if not program.of_kind("data", "factor"):
         raise ModelError(
@@ -30,56 +28,68 @@ def choose_data(program: Program, named: Sequence[str] | None) -> tuple[str, ...
     return tuple(site.name for site in program.of_kind("data"))
 
 
-def local_sites(program: Program) -> list[Site]:
-    """Latent and deterministic sites with one entry per row of the data, or per step of a scan."""
-    data = [site for site in program.of_kind("data") if site.shape]
+def _reparameterised(program: Program) -> dict[str, str]:
+    """For each latent site that a reparameteriser added, the deterministic one that has the user's name."""
+    derived = [site for site in program.of_kind("deterministic") if not site.part_of]
+    added = (site.name for site in program.latents if site.part_of == "reparam")
+    users = {name: next((site.name for site in derived if name in site.parents), None) for name in added}
+    return {name: user for name, user in users.items() if user is not None}
 
-    def is_local(site: Site) -> bool:
-        if site.scanned or program.is_imputed(site):
-            return True
-        if not site.shape or site.shape[0] == 1:
-            return False
-        plate = site.dims[0]
-        # Without plates only the length tells; latent noise may run a few lags longer than the series.
-        return any(
-            plate == rows.dims[0] if plate and rows.dims[0] else 0 <= site.shape[0] - rows.shape[0] <= lags
-            for rows in data
-            for lags in [0 if rows.sampled and rows.shape[0] < 100 else min(rows.shape[0] // 10, 20)]
-        )
 
-    return [site for site in program.of_kind("latent", "deterministic") if is_local(site)]
+def _default_targets(program: Program) -> list[str]:
+    latents, replaced = {site.name for site in program.latents}, _reparameterised(program)
+    sites = [
+        site
+        for site in program.sites.values()
+        if (site.name in latents and not site.discrete and site.name not in replaced)
+        or (site.kind == "deterministic" and not site.part_of and site.parents and site.parents <= latents)
+    ]
+    # Fitted values per row would swamp every table, so they are reported only on request.
+    long = {s.name for s in sites if s.kind == "deterministic" and s.size > 16} - set(replaced.values())
+    fitted = long and long & {site.name for site in local_sites(program)}
+    return [site.name for site in sites if site.name not in fitted]
 
 
 def choose_targets(program: Program, named: Sequence[str] | None) -> tuple[str, ...]:
-    if named is not None:
-        _known(program, named, "targets")
-        for name in named:
-            if (kind := program.sites[name].kind) not in ("latent", "deterministic"):
-                raise ModelError(
-                    f"targets= names {name!r}, a {kind} site. Name latent or deterministic sites."
-                )
-        targets = list(named)
-    else:
-        derived = {site.name for site in program.of_kind("deterministic")}
-        helpers = {name + suffix for name in derived for suffix in _HELPER_SUFFIXES}
-        latents = {site.name for site in program.latents}
-        targets = [
-            site.name
-            for site in program.sites.values()
-            if site.name not in helpers
-            and (
-                (site.name in latents and not site.discrete)
-                or (site.name in derived and site.parents and site.parents <= latents)
-            )
-        ]
-        # Fitted values per row would swamp every table, so they are reported only on request.
-        per_row = {s.name for s in local_sites(program) if s.kind == "deterministic"}
-        per_row -= {name for name in derived if any(name + s in latents for s in _HELPER_SUFFIXES)}
-        targets = [name for name in targets if name not in per_row or program.sites[name].size <= 16]
-    if not targets:
+    _require_sites(program, named or (), "targets")
+    for name in named or ():
+        if (kind := program.sites[name].kind) not in ("latent", "deterministic"):
+            raise ModelError(f"targets= names {name!r}, a {kind} site. Name latent or deterministic sites.")
+    if not (targets := _default_targets(program) if named is None else named):
         raise ModelError(
             f"The model has nothing to estimate: none of {list(program.sites)} is a continuous latent site. "
             "Give each parameter a prior with numpyro.sample, or name sites with "
             "@ts.simulator(targets=[...])."
         )
     return tuple(targets)
+
+
+def _read_by_likelihood(program: Program) -> set[str]:
+    return set().union(*(site.parents for site in program.of_kind("data", "factor")))
+
+
+def parameters(program: Program) -> list[Site]:
+    """The latent sites, without predictions: draws that depend on other sites and reach no data."""
+    reaching = program.ancestors(_read_by_likelihood(program))
+    return [site for site in program.latents if site.name in reaching or not site.parents]
+
+
+def random_effects(program: Program, targets: Collection[str]) -> list[Site]:
+    """The latent sites that the likelihood of the other parameters has to sum or integrate out.
+
+    Maximising over them does not give the MLE, and holding them fixed does not give its bound.
+    """
+    sites, read = parameters(program), _read_by_likelihood(program)
+    names = {site.name for site in sites}
+    size = sum(site.size for site in program.of_kind("data"))
+    # With ten observations each and a fixed prior, group means count as parameters.
+    local = {site.name for site in local_sites(program) if not site.joint and 10 * site.size > size} & names
+    reported = set(targets).union(*(s.parents for s in program.of_kind("deterministic") if s.name in targets))
+
+    def is_effect(site: Site) -> bool:
+        has_hyperparameter = bool((site.parents & names) - read - {site.name})
+        per_row = site.scanned or (site.name in local and local != names)
+        per_group = any(site.dims) and site.name not in reported
+        return site.discrete or has_hyperparameter or per_row or per_group
+
+    return [site for site in sites if is_effect(site)]

@@ -6,108 +6,106 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-import numpyro.distributions as dist
-from numpyro.distributions import constraints
 
 from ts_ppl._jax.callbacks import with_exact_callbacks
-from ts_ppl.distributions import Censored, Rounded
-from ts_ppl.model.execution import unwrap
+from ts_ppl.distributions.inspection import parts_of
 from ts_ppl.model.problem import Problem
 from ts_ppl.model.program import Program
+from ts_ppl.model.recording import subject
+from ts_ppl.model.rows import rows_of
 
-# By site, then by the name of a parameter of its distribution: arrays with a leading axis of draws.
-Parameters = dict[str, dict[str, np.ndarray]]
+
+class Parameter(NamedTuple):
+    """One array of a distribution.
+
+    Attributes:
+        values: With a leading axis of draws.
+        link: ``"log"``, ``"logit"`` or ``"identity"``: what makes it linear in a typical model.
+        row_axis: The axis of ``values`` that runs along the site's rows, if any does.
+    """
+
+    values: np.ndarray
+    link: str
+    row_axis: int | None
 
 
-def _named_leaves(fn: Any, prefix: str = "") -> dict[str, Any]:
-    """A distribution's arrays, named after their fields, and marked with the link that makes them linear."""
-    if not isinstance(fn, dist.Distribution):
-        return {f"{prefix}{i}": leaf for i, leaf in enumerate(jax.tree.leaves(fn))}
-    leaves: dict[str, Any] = {}
-    for field, value in zip(fn.gather_pytree_data_fields(), fn.tree_flatten()[0], strict=True):
-        constraint = fn.arg_constraints.get(field)
-        link = "logit" if constraint is constraints.unit_interval else "identity"
-        link = (
-            "log"
-            if isinstance(constraint, constraints.greater_than) or constraint is constraints.simplex
-            else link
-        )
-        leaves |= _named_leaves(value, f"{prefix}{field}:{link}:")
-    return leaves
+Parameters = dict[str, Parameter]  # by path
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _parameters(program: Program, derived: tuple[str, ...], inputs: Any, values: Any) -> Any:
+def _parameters(program: Program, names: tuple[str, ...], inputs: Any, values: Any) -> Any:
     def one(values: dict[str, Any]) -> dict[str, Any]:
         trace = program.trace(inputs, values)
-        return {
-            s.name: _named_leaves(unwrap(trace[s.name]["fn"])[0] if s.sampled else trace[s.name]["value"])
-            for s in (*program.of_kind("latent", "data"), *(program.sites[name] for name in derived))
-        }
+        return {name: parts_of(subject(trace[name])).arrays for name in names}
 
     return with_exact_callbacks(jax.vmap(one))(values)
 
 
 def parameters_at(
     problem: Problem, values: Mapping[str, np.ndarray], derived: tuple[str, ...] = ()
-) -> Parameters:
-    """The parameters of each site's law, and the ``derived`` sites' values, at draws of the sample sites."""
+) -> dict[str, Parameters]:
+    """The parameters of each site, and the ``derived`` sites' values, at draws of the sample sites."""
+    program, rows = problem.program, rows_of(problem.program)
+    names = (*(site.name for site in program.of_kind("latent", "data")), *derived)
     sampled = {name: values[name] for name, site in problem.sites.items() if site.sampled}
     with jax.enable_x64(True):
-        return jax.tree.map(np.asarray, _parameters(problem.program, derived, problem.inputs, sampled))
+        arrays = jax.tree.map(np.asarray, _parameters(program, names, problem.inputs, sampled))
 
+    def described(name: str) -> Parameters:
+        links = parts_of(subject(program.recording.abstract[name])).links
+        axes = {
+            path: rows.parameter_axis(program.sites[name], path, arrays[name][path].shape[1:])
+            for path in links
+        }
+        return {
+            path: Parameter(arrays[name][path], links[path], None if axis is None else axis + 1)
+            for path, axis in axes.items()
+        }
 
-def _row_axes(leaf: np.ndarray, rows: int) -> list[int]:
-    return [axis for axis in range(1, leaf.ndim) if leaf.shape[axis] == rows]
+    return {name: described(name) for name in names}
 
 
 def are_exchangeable(problem: Problem, values: Mapping[str, np.ndarray], sites: Sequence[str]) -> bool:
-    """Does shuffling the rows of ``sites`` merely shuffle their laws, and leave the other sites' alone?"""
-    found = [problem.sites[name] for name in sites]
-    if any(site.scanned or len(site.shape) == site.event_dim for site in found):
+    """Does shuffling the rows of ``sites`` merely shuffle their distributions, and leave the others alone?"""
+    if any(
+        site.scanned or len(site.shape) == site.event_dim for site in map(problem.sites.__getitem__, sites)
+    ):
         return False
-    rows = found[0].shape[0]
-    order = (
-        np.roll(np.arange(rows), 1)[np.random.default_rng(0).permutation(rows)]
-        if rows > 3
-        else np.roll(range(rows), 1)
-    )
+    rows = problem.sites[sites[0]].shape[0]
+    order = np.roll(np.arange(rows), 1)
+    order = order[np.random.default_rng(0).permutation(rows)] if rows > 3 else order
     before = parameters_at(problem, values)
     after = parameters_at(problem, {**values, **{name: values[name][:, order] for name in sites}})
 
-    def follows(site: str, old: np.ndarray, new: np.ndarray) -> bool:
-        axes = _row_axes(old, rows) if site in sites else []
-        return any(
-            np.allclose(option, new, rtol=1e-9, atol=0, equal_nan=True)
-            for option in ([old.take(order, axis) for axis in axes[:1]] or [old])
-        )
+    def follows(site: str, old: Parameter, new: Parameter) -> bool:
+        moves = site in sites and old.row_axis is not None and old.values.shape[old.row_axis] == rows
+        expected = old.values.take(order, old.row_axis) if moves else old.values
+        return np.allclose(expected, new.values, rtol=1e-9, atol=0, equal_nan=True)
 
-    return all(
-        follows(site, leaf, after[site][name]) for site in before for name, leaf in before[site].items()
-    )
+    return all(follows(site, old, after[site][path]) for site in before for path, old in before[site].items())
 
 
-def curves(parameters: Mapping[str, np.ndarray], rows: int) -> dict[str, np.ndarray]:
+def curves(parameters: Parameters, rows: int) -> dict[str, np.ndarray]:
     """Each parameter that varies over the rows, on its link scale, as a matrix ``(rows, curves)``."""
-    found = {}
-    for name, leaf in parameters.items():
-        if axes := _row_axes(leaf, rows):
-            matrix = np.moveaxis(leaf, axes[0], 0).reshape(rows, -1).astype(float)
+    matrices = {}
+    for path, (values, link, axis) in parameters.items():
+        if axis is not None and values.shape[axis] == rows:
+            matrix = np.moveaxis(values, axis, 0).reshape(rows, -1).astype(float)
             with np.errstate(all="ignore"):
-                if ":log:" in name:
+                if link == "log":
                     matrix = np.log(matrix)
-                elif ":logit:" in name:
+                elif link == "logit":
                     matrix = np.log(matrix) - np.log1p(-matrix)
                     matrix[matrix > 15] = np.nan  # near 1 a probability has lost its digits
                 usable = np.isfinite(matrix).all(0) & (np.ptp(matrix, axis=0) > 1e-12 * np.abs(matrix).max(0))
             if usable.any():
-                found[name] = matrix[:, usable]
-    return found
+                matrices[path] = matrix[:, usable]
+    return matrices
 
 
-def covariances(parameters: Mapping[str, np.ndarray], rows: int) -> np.ndarray | None:
-    """Some draws of a law's covariance that differ by more than a factor; None if it has no such matrix."""
-    roots = next((leaf for name, leaf in parameters.items() if name.startswith("scale_tril:")), None)
+def covariances(parameters: Parameters, rows: int) -> np.ndarray | None:
+    """Some draws of a covariance that differ by more than a factor; None if it has no such matrix."""
+    roots = parameters["scale_tril"].values if "scale_tril" in parameters else None
     if roots is None or roots.shape[1:] != (rows, rows):
         return None
     roots = roots[np.isfinite(roots).all((1, 2))]
@@ -121,31 +119,3 @@ def covariances(parameters: Mapping[str, np.ndarray], rows: int) -> np.ndarray |
         distances = np.linalg.norm(roots - root, axis=(1, 2))
         gaps = np.minimum(gaps, np.where(distances > 1e-8, distances, 0.0))
     return np.array(kept) if kept else None
-
-
-class LawFacts(NamedTuple):
-    clusters: int  # mixture components
-    has_atoms: bool
-    censored: tuple[bool, bool]  # below, above
-    positive: bool  # before any censoring
-
-
-def law_facts(problem: Problem, name: str) -> LawFacts:
-    """What a data site's distribution tells about the shape of its draws."""
-    site, found = problem.sites[name], []
-    if site.sampled:
-        with jax.enable_x64(True):
-            jax.make_jaxpr(
-                lambda: found.append(unwrap(problem.program.trace(problem.inputs, {})[name]["fn"])[0])
-            )()
-    law = found[0] if found else None
-    labels = [problem.domain(p) for p in site.parents if problem.sites[p].discrete and problem.sites[p].shape]
-    counts = [int(np.max(d.high - d.low)) + 1 for d in labels if np.isfinite(d.high - d.low).all()]
-    censored = (law.low is not None, law.high is not None) if isinstance(law, Censored) else (False, False)
-    positive = isinstance(law, Censored) and law.base_dist.support is constraints.positive
-    return LawFacts(
-        max([getattr(law, "mixture_size", 1 + isinstance(law, dist.discrete.ZeroInflatedProbs)), *counts]),
-        site.discrete or isinstance(law, Censored | Rounded),
-        censored,
-        positive,
-    )

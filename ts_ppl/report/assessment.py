@@ -16,8 +16,8 @@ from ts_ppl._core.seeds import Seed, generator
 from ts_ppl.bounds.bound import crlb, rough_variances
 from ts_ppl.bounds.point import Values, latent_values
 from ts_ppl.bounds.regularity import parameters
-from ts_ppl.model.obstacles import require_simulation
 from ts_ppl.model.problem import Problem
+from ts_ppl.model.requirements import require_simulation
 from ts_ppl.report.trials import Experiment, as_method, labelled
 from ts_ppl.results.display import Printable, Printout
 from ts_ppl.two_stage import Estimator

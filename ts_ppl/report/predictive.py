@@ -9,9 +9,9 @@ import pandas as pd
 
 from ts_ppl._core.errors import ModelError
 from ts_ppl._core.seeds import key_words
-from ts_ppl.model.obstacles import simulation_obstacles
 from ts_ppl.model.problem import Problem
 from ts_ppl.model.program import Program
+from ts_ppl.model.requirements import simulation_refusals
 from ts_ppl.results.posterior import Posterior
 from ts_ppl.simulation.sampler import Sampler
 
@@ -35,13 +35,13 @@ def _constrain(program: Program, inputs: Any, points: jax.Array, keys: jax.Array
 
     def latents(pair: tuple[jax.Array, jax.Array]) -> Any:
         free = program.split(pair[0])
-        trace, table = program.trace(inputs, free, free=free), program.table(inputs, free, free)
+        trace, table = program.trace(inputs, free, free=free), program.state_table(inputs, free, free)
         values = {name: trace[name]["value"] for name in free}
-        if program.summed and table:
-            values |= program.summed.at(*table.draw(jax.random.wrap_key_data(pair[1])))
+        if program.enumeration and table:
+            values |= program.enumeration.at(*table.draw(jax.random.wrap_key_data(pair[1])))
         return values
 
-    return jax.lax.map(latents, (points, keys)) if program.summed else jax.vmap(latents)((points, keys))
+    return jax.lax.map(latents, (points, keys)) if program.enumeration else jax.vmap(latents)((points, keys))
 
 
 def latent_draws(posterior: Posterior) -> Values:
@@ -110,7 +110,7 @@ def _sorted_sites(problem: Problem) -> list[str]:
 
 def _require_replicates(problem: Problem) -> None:
     # The latent sites are given, so nothing about their priors stands in the way.
-    for refusal in simulation_obstacles(problem):
+    for refusal in simulation_refusals(problem):
         if refusal.kind != "prior":
             raise ModelError(refusal.message)
 

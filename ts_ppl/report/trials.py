@@ -12,7 +12,7 @@ from ts_ppl._core.errors import ModelError, ReliabilityWarning
 from ts_ppl._core.labels import entry_names, flatten
 from ts_ppl.bounds.point import Values
 from ts_ppl.bounds.regularity import parameters
-from ts_ppl.model.data_arguments import plain_argument
+from ts_ppl.model.feedback import plain_argument
 from ts_ppl.model.problem import Problem
 from ts_ppl.report.outcomes import is_posterior, point_estimate
 from ts_ppl.report.predictive import joined
@@ -47,7 +47,7 @@ def as_method(problem: Problem, label: str, estimator: Any) -> BatchMethod:
         )
     arguments = {site: plain_argument(problem, site) or "" for site in problem.data_sites}
     for site, argument in arguments.items():
-        if argument not in problem.program.arguments.named:
+        if argument not in problem.arguments.named:
             raise ModelError(
                 f"Estimator {label!r} needs simulated data as a model argument, but site {site!r} observes "
                 "none unchanged. Give each data site its own argument, and pass that straight to obs=."

@@ -1,46 +1,78 @@
-"""The sites of a problem that are drawn by the user's own code."""
+"""Recognises a black box: by its ``identity=``, or else by making a few of its calls again."""
 
-import threading
-from collections.abc import Container
+import contextlib
+from dataclasses import dataclass
 from typing import Any
-from weakref import WeakKeyDictionary
 
-import jax
+import numpy as np
 
-from ts_ppl.distributions import BlackBox
-from ts_ppl.model.execution import unwrap
+from ts_ppl._jax.identity import digest
+from ts_ppl.distributions.black_box import NUM_EXAMPLES, BlackBox
 from ts_ppl.model.problem import Problem
-
-# NumPyro's handler stack is global, so only one thread at a time may run a model.
-tracing = threading.RLock()
-_found: WeakKeyDictionary[Problem, dict[str, list[BlackBox]]] = WeakKeyDictionary()
+from ts_ppl.simulation.sampler import Sampler
 
 
-def boxes_in(law: Any) -> list[BlackBox]:
-    leaves = jax.tree.leaves(law, is_leaf=lambda node: isinstance(node, BlackBox))
-    return [leaf for leaf in leaves if isinstance(leaf, BlackBox)]
+def same_draws(stored: np.ndarray, redrawn: np.ndarray) -> bool:
+    """Equal up to the rounding of another machine."""
+    sizes = np.abs(stored[np.isfinite(stored)])
+    slack = 1e-9 * np.median(sizes) if sizes.size else 0.0
+    return stored.shape == redrawn.shape and np.allclose(redrawn, stored, 1e-9, slack, equal_nan=True)
 
 
-def black_boxes(problem: Problem) -> dict[str, list[BlackBox]]:
-    """In program order, each site whose law is or wraps a ``BlackBox``. Parameters are mere placeholders."""
-
-    def look() -> None:
-        trace = problem.program.trace(problem.inputs, {})
-        laws = {name: unwrap(trace[name]["fn"])[0] for name, site in problem.sites.items() if site.sampled}
-        _found[problem] = {name: own for name, law in laws.items() if (own := boxes_in(law))}
-
-    with tracing, jax.enable_x64(True):
-        if problem not in _found:
-            jax.make_jaxpr(look)()
-        return _found[problem]
+def changed_box(site: str, identity: str | None) -> str:
+    """A clause for a message. ``identity`` is the one that would be accepted."""
+    return (
+        f"the code that draws site {site!r}, or a value or a file that it reads, has changed, or it takes "
+        f"randomness from elsewhere than its rng (if it draws as before, pass identity={identity!r} to "
+        "BlackBox)"
+    )
 
 
-def ancestors(problem: Problem, names: tuple[str, ...], known: Container[str] = ()) -> set[str]:
-    """``names`` and all the sites that they are drawn from, short of the ``known`` ones."""
-    found: set[str] = set()
-    waiting = list(names)
-    while waiting:
-        if (name := waiting.pop()) not in found and name not in known:
-            found.add(name)
-            waiting += problem.sites[name].parents
-    return found
+@dataclass(frozen=True, eq=False)
+class BoxRecord:
+    """A box's ``identity``, if it has one; and some calls, each a seed, the parameters and the result."""
+
+    identity: str | None
+    calls: list[tuple[Any, ...]]
+
+    @classmethod
+    def of(cls, box: BlackBox) -> "BoxRecord":
+        calls = list(box.call.examples)
+        return cls(
+            box.identity, [(seed, list(map(np.array, params)), np.array(y)) for seed, params, y in calls]
+        )
+
+    @property
+    def name(self) -> str:
+        """The ``identity=`` that vouches for a box."""
+        return self.identity or digest(self.calls)[:16]
+
+    def matches(self, box: BlackBox) -> bool:
+        if box.identity == self.name or (box.identity and self.identity):
+            return box.identity == self.name
+        with contextlib.suppress(Exception):  # another function may fail at these parameters
+            return bool(self.calls) and all(same_draws(y, box.result(seed, p)) for seed, p, y in self.calls)
+        return False
+
+
+def record_boxes(problem: Problem) -> dict[str, list[BoxRecord]]:
+    """By site, with the latest calls that this process has made."""
+    return {site: list(map(BoxRecord.of, boxes)) for site, boxes in problem.program.black_boxes.items()}
+
+
+def completed(problem: Problem, records: dict[str, list[BoxRecord]]) -> dict[str, list[BoxRecord]]:
+    """``records``, with a few new calls if a box without an identity has made all of its own elsewhere."""
+    unknown = tuple(site for site, each in records.items() if not all(r.identity or r.calls for r in each))
+    if not unknown:
+        return records
+    list(Sampler(problem, unknown, 0).chunks(0, NUM_EXAMPLES))
+    return records | {site: each for site, each in record_boxes(problem).items() if site in unknown}
+
+
+def box_difference(records: dict[str, list[BoxRecord]], problem: Problem) -> str | None:
+    """A clause on the first of the problem's boxes that does not match its record; None if all do."""
+    for site, each in records.items():
+        for record, box in zip(each, problem.program.black_boxes.get(site, ()), strict=False):
+            if not record.matches(box):
+                return changed_box(site, record.name)
+    return None

@@ -15,7 +15,7 @@ from ts_ppl._core.errors import DataError
 from ts_ppl.simulation.chunking import Chunk, cut
 from ts_ppl.storage.files import checksum, write_atomically
 
-FORMAT = 1
+FORMAT = 2
 _KEY = "ts_ppl_cache"
 
 
@@ -55,7 +55,11 @@ def _read(path: Path) -> Record | None:
 
 
 class Cache:
-    """Chunks are filed under the records that were required so far, so they never outlive those."""
+    """Chunks are filed under the records that were required so far, so they never outlive those.
+
+    Attributes:
+        doubt: If no record can vouch for the code that draws, how to say that stored draws differ from its.
+    """
 
     def __init__(self, folder: str | os.PathLike[str]):
         if not isinstance(folder, str | os.PathLike):
@@ -64,10 +68,11 @@ class Cache:
         if self.folder.exists() and not self.folder.is_dir():
             raise NotADirectoryError(f"cache= takes a folder, but {self.folder} is a file.")
         self._required: dict[str, str] = {}
+        self.doubt: str | None = None
 
     def require(
         self, topic: str, make: Callable[[], Record], differs: Callable[[Record], str | None]
-    ) -> None:
+    ) -> Record:
         """Refuse the folder if its record on ``topic`` differs; write one if it has none."""
         path = self.folder / f"ts_ppl-{topic}.safetensors"
         if (record := _read(path)) is None:
@@ -75,11 +80,15 @@ class Cache:
             self.folder.mkdir(parents=True, exist_ok=True)
             record = _write(path, record)
         elif how := differs(record):
-            raise DataError(
-                f"The cache {self.folder} was made with another {topic}: {how}. Nothing in it was used or "
-                "changed. Name another folder, or go back to what made it."
-            )
+            raise self.refusal(topic, how)
         self._required[topic] = record.checksum
+        return record
+
+    def refusal(self, topic: str, how: str) -> DataError:
+        return DataError(
+            f"The cache {self.folder} was made with another {topic}: {how}. Nothing in it was used or "
+            "changed. Name another folder, or go back to what made it."
+        )
 
     def stream(self, facts: Any, arrays: Mapping[str, np.ndarray], topics: tuple[str, ...]) -> "Stream":
         """The numbered draws that ``facts`` and ``arrays`` describe, under the records on ``topics``."""
@@ -107,5 +116,5 @@ class Stream(NamedTuple):
     def saved(self) -> Iterator[tuple[int, int]]:
         """The ranges of the saved chunks, in order. They may overlap."""
         pattern = re.compile(rf"ts_ppl-{self.name}-([0-9]+)-([0-9]+)\.safetensors")
-        found = filter(None, map(pattern.fullmatch, os.listdir(self.folder)))
-        return iter(sorted((int(match[1]), int(match[2])) for match in found))
+        matches = filter(None, map(pattern.fullmatch, os.listdir(self.folder)))
+        return iter(sorted((int(match[1]), int(match[2])) for match in matches))

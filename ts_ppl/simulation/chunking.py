@@ -4,6 +4,8 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
+from ts_ppl._core.arrays import padded_rows
+
 Chunk = dict[str, np.ndarray]
 
 
@@ -46,4 +48,4 @@ def padded(first: int, last: int, size: int) -> tuple[np.ndarray, slice]:
     Vector code may round differently at each place in a batch, so every draw keeps its own.
     """
     base = first - first % size
-    return np.arange(base, base + size).clip(first, last - 1), slice(first - base, last - base)
+    return np.maximum(padded_rows(base, last, size), first), slice(first - base, last - base)

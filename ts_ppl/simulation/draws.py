@@ -13,8 +13,8 @@ from ts_ppl._core.limits import require_count, require_memory
 from ts_ppl._core.progress import progress
 from ts_ppl._core.seeds import Seed, entropy
 from ts_ppl._core.threads import single_blas
-from ts_ppl.model.obstacles import require_simulation
 from ts_ppl.model.problem import Problem
+from ts_ppl.model.requirements import require_simulation
 from ts_ppl.simulation.chunking import Chunk, length
 from ts_ppl.simulation.identity import require_model
 from ts_ppl.simulation.runner import Runner, Work

@@ -52,12 +52,12 @@ class Failure:
 
     def exception(self) -> Exception:
         """The original, as nearly as it can be rebuilt, with the worker's traceback as its cause."""
-        found: Exception = RuntimeError(self.trace)
+        rebuilt: Exception = RuntimeError(self.trace)
         for recipe in self.recipes:
             with contextlib.suppress(Exception):
                 loaded = cloudpickle.loads(recipe)
-                found = _rebuilt(*loaded) if isinstance(loaded, tuple) else loaded
-                if str(found) == self.message:
+                rebuilt = _rebuilt(*loaded) if isinstance(loaded, tuple) else loaded
+                if str(rebuilt) == self.message:
                     break
-        found.__cause__ = RuntimeError(f"In a worker:\n{self.trace}")
-        return found
+        rebuilt.__cause__ = RuntimeError(f"In a worker:\n{self.trace}")
+        return rebuilt

@@ -6,11 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from ts_ppl.distributions.code_digest import code_digest
+from ts_ppl.distributions.inspection import parts_of
+from ts_ppl.distributions.traced import TracedDistribution
 from ts_ppl.model.problem import Problem
-from ts_ppl.model.signature import Signature, law_parts
-from ts_ppl.simulation.boxes import black_boxes
+from ts_ppl.simulation.boxes import changed_box
 from ts_ppl.simulation.cache import Cache, Record
+from ts_ppl.simulation.probe_signature import ProbeSignature
+from ts_ppl.simulation.signature import Signature, is_box_identity
 from ts_ppl.storage.files import checksum
 
 
@@ -25,51 +27,74 @@ def require_facts(cache: Cache, topic: str, facts: Mapping[str, Any]) -> None:
     cache.require(topic, lambda: Record(facts, {}), differs)
 
 
-def law_digest(law: Any) -> str:
+def distribution_digest(distribution: Any) -> str:
     """Of a distribution outside a model: its family, and its parameters to single precision."""
-    parts = {p: own if isinstance(own, str) else np.float32(own).tolist() for p, own in law_parts(law)}
-    return f"{parts['kind']} {checksum(json.dumps(parts), {})[:8]}"
+    labels, arrays, _ = parts_of(distribution)
+    parts: dict[str, Any] = {}
+    for path, label in labels.items():
+        parts[path] = label
+        if (name := path.removesuffix(".kind")) in arrays:
+            parts[name] = np.asarray(arrays[name], np.float32).tolist()
+    return f"{labels['kind']} {checksum(json.dumps(parts), {})[:8]}"
 
 
-def _code(problem: Problem) -> dict[str, str]:
-    """By site, a digest of the user's own code that draws it."""
-    found = {
-        site.name: code_digest(site.family)
-        for site in problem.sites.values()
-        if site.family and site.family.__module__.partition(".")[0] not in ("numpyro", "ts_ppl")
-    }
-    return found | {name: own[0].identity for name, own in black_boxes(problem).items()}
+def _record(signature: Signature, masks: dict[str, str]) -> Record:
+    arrays = {json.dumps([name]): points for name, points in signature.points.items()}
+    arrays |= {json.dumps([n, path]): a for n, sums in signature.sums.items() for path, a in sums.items()}
+    return Record({"labels": signature.labels, "masks": masks}, arrays)
+
+
+def _signature(record: Record) -> Signature | ProbeSignature:
+    labels = record.facts["labels"]
+    if sketches := record.facts.get("sketches"):
+        return ProbeSignature(
+            labels, {n: {p: np.array(a) for p, a in s.items()} for n, s in sketches.items()}
+        )
+    signature = Signature(labels, {}, {name: {} for name in labels})
+    for (name, *path), array in zip(map(json.loads, record.arrays), record.arrays.values(), strict=True):
+        (signature.sums[name] if path else signature.points)[path[0] if path else name] = array
+    return signature
+
+
+def _identities(record: Record) -> dict[str, list[str]]:
+    """By site, the ``identity=`` of each box; ``"None"`` where it had none."""
+    labels = record.facts["labels"].items()
+    return {site: [label for path, label in parts.items() if is_box_identity(path)] for site, parts in labels}
+
+
+def _doubt(problem: Problem, record: Record) -> str | None:
+    """What to say if stored draws cannot be made again; None if there is no need to try."""
+    program, name = problem.program, record.checksum[:16]
+    for site, stored in _identities(record).items():
+        for box, identity in zip(program.black_boxes.get(site, ()), stored, strict=False):
+            if box.identity not in (identity, name):
+                return changed_box(site, name if identity == "None" else identity)
+    # A format-1 record does not show what a distribution of the user's own draws.
+    bases = (message.get("base") for message in program.recording.abstract.values())
+    unseen = "sketches" in record.facts and any(isinstance(base, TracedDistribution) for base in bases)
+    return "the code that draws its sites has changed" if unseen or program.has_callbacks else None
 
 
 def require_model(cache: Cache, problem: Problem, seed: int) -> None:
     """The priors, the sampling distribution, the design and the seed. Observed values do not count."""
-    derived = [name for name in problem.targets if not problem.sites[name].sampled]
-    signature, code = Signature.of(problem, derived), _code(problem)
     masks = {
-        name: checksum("", {"mask": np.broadcast_to(found.mask, problem.sites[name].shape).astype(bool)})
-        for name, found in problem.observations.items()
-        if not found.mask.all()
+        name: checksum("", {"mask": np.broadcast_to(seen.mask, problem.sites[name].shape).astype(bool)})
+        for name, seen in problem.observations.items()
+        if not seen.mask.all()
     }
 
-    def make() -> Record:
-        sketches = {s: {path: a.tolist() for path, a in own.items()} for s, own in signature.sketches.items()}
-        return Record({"labels": signature.labels, "sketches": sketches, "code": code, "masks": masks}, {})
-
     def differs(record: Record) -> str | None:
-        facts = record.facts
-        for site, digest in facts["code"].items():
-            if code.get(site, digest) != digest:
-                remedy = f" (if it draws as before, pass identity={digest!r} to BlackBox)"
-                return (
-                    f"the code that draws site {site!r}, or a value that it reads, has changed"
-                    f"{remedy if site in black_boxes(problem) else ''}"
-                )
-        sketches = {s: {path: np.array(a) for path, a in own.items()} for s, own in facts["sketches"].items()}
-        hidden = [name for name in problem.sites if masks.get(name) != facts["masks"].get(name)]
-        found = Signature(facts["labels"], sketches).difference(signature)
-        return found or (f"site {hidden[0]!r} hides other entries" if hidden else None)
+        if clause := _signature(record).difference(problem, problem.targets):
+            return clause
+        for site, stored in _identities(record).items():
+            for box, identity in zip(problem.program.black_boxes.get(site, ()), stored, strict=False):
+                if identity != "None" and box.identity not in (None, identity):
+                    return changed_box(site, identity)
+        hidden = [name for name in problem.sites if masks.get(name) != record.facts["masks"].get(name)]
+        return f"site {hidden[0]!r} hides other entries" if hidden else None
 
-    cache.require("model", make, differs)
+    record = cache.require("model", lambda: _record(Signature.of(problem, problem.targets), masks), differs)
+    cache.doubt = _doubt(problem, record)
     cache.require(
         "seed", lambda: Record(seed, {}), lambda record: None if record.facts == seed else "seed= has changed"
     )

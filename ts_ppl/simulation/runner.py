@@ -6,18 +6,20 @@ import queue
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Executor, Future
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ts_ppl._core.limits import require_count
+from ts_ppl.simulation.boxes import same_draws
 from ts_ppl.simulation.cache import Cache, Stream
 from ts_ppl.simulation.chunking import Chunk, joined, spans
 from ts_ppl.simulation.failures import Failure
 from ts_ppl.simulation.workers import Make, Parcel, draw_chunk
 
 _MOST_IN_FLIGHT, _LEAST_IN_FLIGHT = 2048, 16
+_MOST_REPLAYED = 16
 _RESULT_BYTES, _PARCEL_BYTES = 2**26, 2**30
 
 
@@ -39,7 +41,7 @@ class Work:
     stream: Callable[[Cache], Stream]
 
 
-class _Step(NamedTuple):
+class _Task(NamedTuple):
     first: int
     last: int
     file: tuple[int, int] | None = None  # the saved chunk that holds these draws
@@ -50,6 +52,7 @@ class Runner:
     executor: Executor | None = None
     cache: Cache | None = None
     chunk_size: int | None = None
+    _replayed: set[Stream] = field(default_factory=set)
 
     @classmethod
     def of(cls, executor: Any, cache: str | os.PathLike[str] | None, chunk_size: int | None) -> "Runner":
@@ -80,28 +83,47 @@ class Runner:
             yield from work.make(start, stop)
             return
         size, stream = self.size(work, stop - start), work.stream(self.cache) if self.cache else None
+        if stream:
+            self._replay(work, stream)
         steps = _plan(stream, start, stop, size, work.grain)
         if self.executor:
             window = int(
                 np.clip(_RESULT_BYTES // (8 * size * work.values), _LEAST_IN_FLIGHT, _MOST_IN_FLIGHT)
             )
-            yield from _Flight(self.executor, work, stream).run(steps, window)
+            yield from _PendingChunks(self.executor, work, stream).run(steps, window)
         else:
             yield from (_here(work, stream, step) for step in steps)
 
+    def _replay(self, work: Work, stream: Stream) -> None:
+        """Refuse the cache unless its first and last few draws come out again as they are stored."""
+        cache = self.cache
+        if not (cache and cache.doubt) or stream in self._replayed:
+            return
+        self._replayed.add(stream)
+        saved = list(stream.saved())
+        count = int(np.clip(sum(last - first for first, last in saved) // 500, 1, _MOST_REPLAYED // 2))
+        for files, at_end in ((saved, False), (saved[::-1], True)):
+            for first, last in files:
+                rows = (max(last - count, first), last) if at_end else (first, min(first + count, last))
+                if (stored := stream.load(first, last, rows)) is not None:
+                    redrawn = joined(Runner(self.executor).run(work, *rows))
+                    if not all(same_draws(stored[name], redrawn[name]) for name in stored):
+                        raise cache.refusal("model", cache.doubt)
+                    break
 
-def _plan(stream: Stream | None, start: int, stop: int, size: int, grain: int) -> Iterator[_Step]:
+
+def _plan(stream: Stream | None, start: int, stop: int, size: int, grain: int) -> Iterator[_Task]:
     for first, last in stream.saved() if stream else ():
         # The last draws of a shorter run were summarised among fewer others, which can move a last bit.
         end = stop if last >= stop else last - last % grain
         if stream and max(first, start) < end and stream.load(first, last, (first, first)) is not None:
-            yield from (_Step(*span) for span in spans(start, first, size))
-            yield _Step(max(first, start), end, (first, last))
+            yield from (_Task(*span) for span in spans(start, first, size))
+            yield _Task(max(first, start), end, (first, last))
             start = end
-    yield from (_Step(*span) for span in spans(start, stop, size))
+    yield from (_Task(*span) for span in spans(start, stop, size))
 
 
-def _here(work: Work, stream: Stream | None, step: _Step) -> Chunk:
+def _here(work: Work, stream: Stream | None, step: _Task) -> Chunk:
     chunk = stream.load(*step.file, step[:2]) if stream and step.file else None
     if chunk is None:
         chunk = joined(work.make(step.first, step.last))
@@ -110,18 +132,18 @@ def _here(work: Work, stream: Stream | None, step: _Step) -> Chunk:
     return chunk
 
 
-class _Flight:
+class _PendingChunks:
     """The chunks that are with an executor. They are saved as they finish, and handed on in order."""
 
     def __init__(self, executor: Executor, work: Work, stream: Stream | None):
         self.executor, self.work, self.stream = executor, work, stream
         self.parcel = Parcel(work.make)
-        self.pending: dict[Future[Any], _Step] = {}
+        self.pending: dict[Future[Any], _Task] = {}
         self.finished: queue.SimpleQueue[Future[Any]] = queue.SimpleQueue()
-        self.ready: dict[_Step, Chunk] = {}
+        self.ready: dict[_Task, Chunk] = {}
 
-    def run(self, steps: Iterator[_Step], window: int) -> Iterator[Chunk]:
-        order: deque[_Step] = deque()
+    def run(self, steps: Iterator[_Task], window: int) -> Iterator[Chunk]:
+        order: deque[_Task] = deque()
         try:
             while True:
                 # A scheduler keeps a copy of the model with each task.

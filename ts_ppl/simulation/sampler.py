@@ -1,6 +1,7 @@
 """Numbered draws from a problem. Draw ``i`` depends on the seed and ``i`` alone, not on the chunking."""
 
 import functools
+import itertools
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -13,12 +14,10 @@ import numpyro.distributions as dist
 from ts_ppl._core.seeds import generator
 from ts_ppl._jax.callbacks import with_exact_callbacks
 from ts_ppl._jax.devices import resident
-from ts_ppl.distributions.black_box import BlackBox, callback_failures
+from ts_ppl.distributions.black_box import BlackBox
 from ts_ppl.distributions.quantiles import quantile, quantile_cost
-from ts_ppl.model.execution import unwrap
 from ts_ppl.model.problem import Problem
 from ts_ppl.model.program import Program
-from ts_ppl.simulation.boxes import ancestors, black_boxes, tracing
 from ts_ppl.simulation.chunking import Chunk, padded, spans
 from ts_ppl.simulation.failures import blame
 
@@ -44,13 +43,13 @@ def uniform_order_statistics(
 
 def order_statistic_cost(problem: Problem, site: str) -> int | None:
     """The cost, in draws, of one exact order statistic of a site; None if there is no direct way."""
-    found = problem.sites[site]
-    if not found.shared or any(site in other.parents for other in problem.program.of_kind("latent", "data")):
+    is_read = any(site in other.parents for other in problem.program.of_kind("latent", "data"))
+    if is_read or not problem.sites[site].shared:
         return None
     cost = []
 
     def look() -> None:
-        base = unwrap(problem.program.trace(problem.inputs, {})[site]["fn"])[0]
+        base = problem.program.trace(problem.inputs, {})[site]["base"]
         cost.append(quantile_cost(base) if np.prod(base.shape()) == 1 else None)
 
     with jax.enable_x64(True):
@@ -74,8 +73,8 @@ def _draw(
         trace = program.trace(inputs, given, draw=drawn, key=key)
         values = {name: trace[name]["value"] for name in names}
         # The full sample of such a site is dead code, which JAX drops before compiling.
-        values |= {name: quantile(unwrap(trace[name]["fn"])[0], u).ravel() for name, u in uniforms.items()}
-        return values, {name: unwrap(trace[name]["fn"])[0].params for name in boxes}
+        values |= {name: quantile(trace[name]["base"], u).ravel() for name, u in uniforms.items()}
+        return values, {name: trace[name]["base"].params for name in boxes}
 
     return with_exact_callbacks(jax.vmap(one))(keys, given, uniforms)
 
@@ -90,7 +89,7 @@ _draw_quickly_compiled = jax.jit(
 def _draw_sites(program: Program, names: tuple[str, ...], inputs: Any, keys: Any, proposal: Any) -> Any:
     def one(key: Any) -> dict[str, Any]:
         drawn = {site.name for site in program.sites.values() if site.sampled}
-        trace = program.trace(inputs, {}, draw=drawn, key=key, laws=proposal)
+        trace = program.trace(inputs, {}, draw=drawn, key=key, proposal=proposal)
         return {name: trace[name]["value"] for name in names}
 
     return with_exact_callbacks(jax.vmap(one))(keys)
@@ -123,7 +122,8 @@ class Sampler:
     @property
     def slow(self) -> bool:
         """Does a draw call a ``BlackBox``?"""
-        return bool(black_boxes(self.problem).keys() & ancestors(self.problem, self.names, self.given))
+        program = self.problem.program
+        return bool(program.black_boxes.keys() & program.ancestors(self.names, self.given))
 
     @property
     def values_per_draw(self) -> int:
@@ -149,8 +149,7 @@ class Sampler:
         if self.slow:
             yield from (self._make(*span, size) for span in todo)
             return
-        # The next chunk is made while the caller works on this one. The first traces the model, so it is
-        # made here, where the caller cannot be doing the same.
+        # The next chunk is made while the caller works on this one.
         current = self._make(*next(todo), size)
         with ThreadPoolExecutor(1) as worker:
             for span in todo:
@@ -167,11 +166,11 @@ class Sampler:
                 n: resident(values[n])[rows] if n in self.on_device else np.asarray(values[n])[rows]
                 for n in self.names
             }
-        except (jax.errors.JaxRuntimeError, ValueError) as wall:
+        except (jax.errors.JaxRuntimeError, ValueError):
             # A BlackBox inside a scan, or inside another distribution, is called from compiled code.
-            for failure in reversed(callback_failures):
-                if f"{type(failure).__name__}: {failure}" in str(wall):
-                    raise failure from None
+            for box in itertools.chain(*self.problem.program.black_boxes.values()):
+                if box.call.failures:
+                    raise box.call.failures.pop() from None
             raise
 
     def _values(self, numbers: np.ndarray, rows: slice) -> dict[str, Any]:
@@ -184,14 +183,14 @@ class Sampler:
         uniforms = {name: self._uniforms(i, *self.ranks[name], numbers) for i, name in enumerate(self.ranks)}
         if self.proposal or self.repeats > 1:
             keys = numbered_keys(self.entropy ^ 2**62, numbers // self.repeats)
-            with tracing, jax.enable_x64(True):
+            with jax.enable_x64(True):
                 given |= _draw_sites(problem.program, self.shared, problem.inputs, keys, dict(self.proposal))
-        keys, needed = numbered_keys(self.entropy, numbers), ancestors(problem, self.names, given)
+        keys, needed = numbered_keys(self.entropy, numbers), problem.program.ancestors(self.names, given)
         boxes = {
-            name: own[0]
-            for name, own in black_boxes(problem).items()
+            name: inside[0]
+            for name, inside in problem.program.black_boxes.items()
             if name not in given
-            and type(own[0]) is problem.sites[name].family
+            and type(inside[0]) is problem.sites[name].family
             and not problem.sites[name].scanned
         }
         given |= {name: np.zeros((size, *box.shape()), box.dtype) for name, box in boxes.items()}
@@ -200,7 +199,7 @@ class Sampler:
 
         def run() -> tuple[dict[str, Any], dict[str, Any]]:
             draw = _draw_quickly_compiled if self.light or called else _draw_optimised
-            with tracing, jax.enable_x64(True):
+            with jax.enable_x64(True):
                 return draw(problem.program, names, called, problem.inputs, keys, given, uniforms)
 
         # Compiled code gives a box's parameters, Python calls it, and the same code runs again if it must.
@@ -213,8 +212,8 @@ class Sampler:
 
     def _causes(self, site: str) -> list[str]:
         """The latent sites that a box's parameters come from."""
-        found = ancestors(self.problem, (site,)) - {site}
-        return [latent.name for latent in self.problem.program.of_kind("latent") if latent.name in found]
+        causes = self.problem.program.ancestors([site]) - {site}
+        return [latent.name for latent in self.problem.program.of_kind("latent") if latent.name in causes]
 
     def _call(self, site: str, box: BlackBox, params: Any, values: Any, keys: np.ndarray, rows: slice) -> Any:
         params, stream = [np.asarray(p) for p in params], list(self.problem.sites).index(site)

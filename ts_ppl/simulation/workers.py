@@ -1,8 +1,6 @@
 """What an executor's worker runs, and how the work reaches it."""
 
-import dataclasses
 import functools
-import io
 import multiprocessing
 import os
 import pickle
@@ -20,20 +18,11 @@ import jax
 
 from ts_ppl._core.errors import ModelError
 from ts_ppl._core.threads import single_blas
-from ts_ppl.model.problem import Problem
-from ts_ppl.simulation.boxes import tracing
 from ts_ppl.simulation.chunking import Chunk, joined
 from ts_ppl.simulation.failures import Failure
 
 Make = Callable[[int, int], Iterator[Chunk]]
 _IMPORTED_IN = os.getpid()
-
-
-class _Pickler(cloudpickle.Pickler):
-    def reducer_override(self, value: Any) -> Any:
-        if type(value) is Problem:  # without the traces that it has remembered
-            return Problem, tuple(getattr(value, field.name) for field in dataclasses.fields(value))
-        return super().reducer_override(value)
 
 
 class Parcel:
@@ -45,15 +34,13 @@ class Parcel:
 
     def __reduce__(self) -> tuple[Any, ...]:
         if not self.content:
-            buffer = io.BytesIO()
             try:
-                _Pickler(buffer).dump(self.make)
+                self.content = cloudpickle.dumps(self.make)
             except (pickle.PicklingError, TypeError, RuntimeError) as failure:
                 raise ModelError(
                     f"The model or the summary cannot be sent to the workers ({failure}). Open files, locks "
                     "and connections inside the simulator, or use a ThreadPoolExecutor."
                 ) from failure
-            self.content = buffer.getvalue()
         return Parcel, (None, self.token, self.content)
 
     def __dask_tokenize__(self) -> str:
@@ -72,7 +59,7 @@ def draw_chunk(parcel: Parcel, first: int, last: int) -> Chunk | Failure:
     if os.getpid() != _IMPORTED_IN or isinstance(multiprocessing.current_process(), _FORKED):
         return _delegate(parcel, first, last)
     try:
-        with tracing, jax.enable_x64(True):  # or JAX arrays would arrive in single precision
+        with jax.enable_x64(True):  # or JAX arrays would arrive in single precision
             make = _opened(parcel.content)
         with single_blas():
             return joined(make(first, last))

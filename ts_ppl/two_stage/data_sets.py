@@ -9,7 +9,6 @@ import pandas as pd
 
 from ts_ppl._core.errors import DataError
 from ts_ppl.batching.batch import Batch, Group, aligned, split
-from ts_ppl.model.data_arguments import design_arguments
 from ts_ppl.model.problem import Problem
 from ts_ppl.two_stage.reader import Reader, SizeError
 
@@ -140,7 +139,7 @@ def _from_batch(reader: Reader, batch: Batch) -> DataSets:
             )
             for i in {int(np.argmin(sizes)), int(np.argmax(sizes))}:
                 reader.require_design(batch.member(group.rows[members[i]]))
-        for path in design_arguments(group.problem) & group.varying.keys() if reader.design else ():
+        for path in group.program.design_inputs & group.varying.keys() if reader.design else ():
             stack = group.varying[path][members]
             if not np.array_equal(stack[1:], stack[:-1], equal_nan=True):
                 raise DataError(

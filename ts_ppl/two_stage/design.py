@@ -1,90 +1,98 @@
 """The model, priors and covariates that an estimator was trained for."""
 
-import contextlib
+import ast
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
+from weakref import WeakSet
 
 from ts_ppl.model.problem import Problem
-from ts_ppl.model.resizing import resized_alone, row_sites, sample_size
-from ts_ppl.model.signature import Signature, box_difference, box_identities
-
-
-def _derived(problem: Problem, targets: Sequence[str]) -> list[str]:
-    return [name for name in targets if name in problem.sites and not problem.sites[name].sampled]
-
-
-def design_digest(problem: Problem, targets: Sequence[str]) -> str:
-    """Within one process: equal for two problems if one estimator of ``targets`` serves both."""
-    inputs, laws = problem.inputs, problem.laws
-    for path in (path for path, array in problem.inputs.items() if array.dtype.kind == "i"):
-        # Whole numbers are the same design whether they are held as ints or floats; indices must stay ints.
-        with contextlib.suppress(Exception):
-            widened = inputs | {path: inputs[path].astype(float)}
-            laws, inputs = problem.program.laws(widened), widened
-    labels = [*problem.program.law_labels, *((name, "law") for name in _derived(problem, targets))]
-    return f"{labels} {laws.digest(*labels)}"
+from ts_ppl.model.resizing import resized, sample_size
+from ts_ppl.model.rows import local_sites
+from ts_ppl.simulation.boxes import BoxRecord, box_difference, completed, record_boxes
+from ts_ppl.simulation.probe_signature import ProbeSignature
+from ts_ppl.simulation.signature import Signature
 
 
 @dataclass(frozen=True, eq=False)
 class Design:
-    """Recognises a problem by its digest, which needs no compilation; or, once saved, by its signature.
+    """Recognises a problem: by the digest of its trace where that is enough, and otherwise by its behaviour.
 
     Attributes:
         source: The problem of training, or what is left of it outside that process.
         any_size: The number of i.i.d. rows does not count.
+        boxes: What each black box did in training.
     """
 
-    source: Problem | Signature
+    source: Problem | Signature | ProbeSignature
     targets: tuple[str, ...]
     any_size: bool = False
+    boxes: dict[str, list[BoxRecord]] = field(default_factory=dict)
 
     @classmethod
     def of(cls, problem: Problem, targets: Sequence[str]) -> "Design":
-        design = cls(problem, tuple(targets))
-        design._accepted.add(design_digest(problem, targets))
+        # A callback may do something else later, so its values are taken now.
+        source = Signature.of(problem, targets) if problem.program.has_callbacks else problem
+        design = cls(source, tuple(targets), boxes=record_boxes(problem))
+        design._problems.add(problem)
         return design
 
     def at_any_size(self) -> "Design":
         design = replace(self, any_size=True)
-        design._accepted.update(self._accepted)
+        design._problems.update(self._problems)
         return design
 
     @cached_property
-    def _accepted(self) -> set[str]:
-        return set()
-
-    def _signature(self, source: Problem | Signature) -> Signature:
-        if isinstance(source, Signature):
-            return source
-        rows = [*source.data_sites, *row_sites(source)] if self.any_size else []
-        return Signature.of(source, _derived(source, self.targets), rows)
+    def _problems(self) -> WeakSet[Problem]:
+        """Those that were accepted."""
+        return WeakSet()
 
     @cached_property
-    def signature(self) -> Signature:
-        return self._signature(self.source)
+    def _digests(self) -> set[str]:
+        """Of the traces that were accepted."""
+        return {self.source.design_digest(self.targets)} if isinstance(self.source, Problem) else set()
+
+    @cached_property
+    def _signature(self) -> Signature | ProbeSignature:
+        return Signature.of(self.source, self.targets) if isinstance(self.source, Problem) else self.source
+
+    @cached_property
+    def _boxes(self) -> dict[str, list[BoxRecord]]:
+        return completed(self.source, self.boxes) if isinstance(self.source, Problem) else self.boxes
 
     def detached(self) -> "Design":
         """The same design without the model's code."""
-        return replace(self, source=self.signature)
+        return replace(self, source=self._signature, boxes=self._boxes)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Design, (self.signature, self.targets, self.any_size)
+        return Design, (self._signature, self.targets, self.any_size, self._boxes)
 
     def difference(self, problem: Problem) -> str | None:
         """How ``problem`` differs, as a clause for a message; None if the estimator serves it."""
-        digest, source = design_digest(problem, self.targets), self.source
-        if digest in self._accepted:
+        if problem in self._problems:
             return None
-        found: str | None = "the model, its priors or its covariates differ"
-        if isinstance(source, Problem) and not self.any_size:
-            return box_difference(box_identities(source.laws), box_identities(problem.laws)) or found
-        if isinstance(source, Problem) and (alike := resized_alone(problem, sample_size(source))):
-            found = box_difference(box_identities(source.laws), box_identities(alike.laws)) or found
-            found = None if design_digest(alike, self.targets) in self._accepted else found
-        else:
-            found = self.signature.difference(self._signature(problem))
-        if found is None:
-            self._accepted.add(digest)
-        return found
+        digest = problem.design_digest(self.targets)
+        if digest not in self._digests or problem.program.recording.opaque:
+            if clause := self._other_behaviour(problem):
+                return clause
+            self._digests.add(digest)
+        self._problems.add(problem)
+        return None
+
+    def _other_behaviour(self, problem: Problem) -> str | None:
+        if isinstance(self.source, ProbeSignature):
+            rows = [*problem.data_sites, *(site.name for site in local_sites(problem.program))]
+            return self.source.difference(problem, self.targets, rows if self.any_size else ())
+        if self.any_size:
+            if (alike := resized(problem, self._training_size(problem))) is None:
+                return "the model's rows cannot be brought to the number that it was trained with"
+            problem = alike
+        known = problem.design_digest(self.targets) in self._digests and not problem.program.has_callbacks
+        clause = None if known else self._signature.difference(problem, self.targets)
+        return clause or box_difference(self._boxes, problem)
+
+    def _training_size(self, problem: Problem) -> int:
+        if isinstance(self.source, Problem):
+            return sample_size(self.source)
+        return ast.literal_eval(self.source.labels[problem.data_sites[0]]["shape"])[0]

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
-from contextlib import closing, nullcontext
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,17 +13,13 @@ from ts_ppl._core.labels import flatten, unflatten
 from ts_ppl._core.limits import require_memory
 from ts_ppl._core.progress import progress
 from ts_ppl._jax.frozen import FrozenFunction
-from ts_ppl.distributions.code_digest import code_digest
 from ts_ppl.regressors.base import Examples, Inputs
 from ts_ppl.regressors.columns import Scaler
-from ts_ppl.simulation.boxes import tracing
 from ts_ppl.simulation.cache import Cache, Record
 from ts_ppl.simulation.chunking import Chunk, cut, length, padded, regrouped, spans
 from ts_ppl.simulation.runner import Work
 from ts_ppl.summaries.base import Applied
 from ts_ppl.summaries.block import Ranks
-from ts_ppl.summaries.function import FunctionPart
-from ts_ppl.summaries.score import ScorePart
 from ts_ppl.two_stage.first_stage import FirstStage
 from ts_ppl.two_stage.sources import SLOW_FULL, Source
 
@@ -81,9 +77,7 @@ class Reduction:
                 yield cut(self._summaries(cut(chunk, numbers - offset)), rows)
 
     def _summaries(self, chunk: Chunk) -> Chunk:
-        runs_model = any(isinstance(part, ScorePart) for part in self.first_stage.parts)
-        with tracing if runs_model else nullcontext():
-            summaries = self.first_stage.summarise(chunk, self.ranks)
+        summaries = self.first_stage.summarise(chunk, self.ranks)
         return {str(i): summary for i, summary in enumerate(summaries)} | {
             "targets": flatten(chunk, self.source.shapes)
         }
@@ -238,9 +232,8 @@ def hold_out(examples: Examples, repeats: int = 1) -> tuple[Examples, Examples]:
 
 
 def require_summary(cache: Cache, source: Source, first_stage: FirstStage) -> None:
-    """A cache knows its summary by the values that it gives for a few stored data sets, and by its code."""
+    """A cache knows its summary by the values that it gives for a few stored data sets."""
     parts = first_stage.parts
-    code = [code_digest(part.function) if isinstance(part, FunctionPart) else None for part in parts]
 
     def values(data: Chunk) -> list[np.ndarray]:
         return [np.asarray(part.summarise(data)) for part in parts]
@@ -250,14 +243,12 @@ def require_summary(cache: Cache, source: Source, first_stage: FirstStage) -> No
         data = {site: pairs[site] for site in source.data_shapes}
         arrays = {f"data {site}": array for site, array in data.items()}
         arrays |= {f"summary {i}": array for i, array in enumerate(values(data))}
-        return Record({"description": first_stage.description, "code": code}, arrays)
+        return Record({"description": first_stage.description}, arrays)
 
     def differs(record: Record) -> str | None:
-        how = (
-            f"it holds {record.facts['description']}, and {first_stage.description} has other code or values"
-        )
+        how = f"it holds {record.facts['description']}, and {first_stage.description} gives other values"
         data = {site: record.arrays.get(f"data {site}") for site in source.data_shapes}
-        if record.facts["code"] != code or any(array is None for array in data.values()):
+        if any(array is None for array in data.values()):
             return how
         for i, current in enumerate(values(data)):  # type: ignore[arg-type]
             stored = record.arrays[f"summary {i}"]

@@ -11,24 +11,25 @@ import numpyro.distributions as dist
 from ts_ppl._core.domain import Domain
 from ts_ppl.distributions import BlackBox
 from ts_ppl.model.problem import Problem
-from ts_ppl.model.roles import local_sites
+from ts_ppl.model.rows import local_sites
 from ts_ppl.model.sites import Site
-from ts_ppl.model.structure import are_exchangeable, covariances, curves, law_facts, parameters_at
-from ts_ppl.simulation.boxes import black_boxes
+from ts_ppl.model.structure import Parameter, are_exchangeable, covariances, curves, parameters_at
 from ts_ppl.summaries.block import Block, Data
 from ts_ppl.summaries.regression.least_squares import span
 from ts_ppl.two_stage.appearance import apparent_domains, with_apparent_kind
 
-_NOISE_FIELDS = ("scale:", "variance:", "covariance", "scale_tril:")
+_NOISE_FIELDS = {"scale", "variance", "covariance_matrix", "scale_tril"}
 _NORMAL = (dist.Normal, dist.LogNormal, dist.MultivariateNormal)
 _PROBE_VALUES = 2**22
 
 
-def _groups(shapes: Mapping[str, tuple[int, ...]], masks: Mapping[str, np.ndarray]) -> list[Block]:
-    """Sites from one Python loop are stacked; sites of one length are paired; the rest stand alone."""
+def _groups(
+    shapes: Mapping[str, tuple[int, ...]], masks: Mapping[str, np.ndarray], statement: Callable[[str], str]
+) -> list[Block]:
+    """A loop's sites share a ``statement``, and are stacked. Other sites of one length are paired."""
     loops: dict[tuple[str, tuple[int, ...]], list[str]] = {}
     for name, shape in shapes.items():
-        loops.setdefault((name if name in masks else re.sub(r"\d+", "0", name), shape), []).append(name)
+        loops.setdefault((name if name in masks else statement(name), shape), []).append(name)
     blocks = []
     paired: dict[tuple[int, bytes], list[str]] = {}
     keeps: dict[str, np.ndarray] = {}
@@ -81,7 +82,7 @@ def model_blocks(problem: Problem, targets: Sequence[str], draws: Callable[[], D
     masks = data_masks(problem)
     domains = {name: problem.domain(name) for name in shapes}
     blocks = []
-    for block in _groups(shapes, masks):
+    for block in _groups(shapes, masks, lambda name: problem.sites[name].statement):
         block = _described(problem, _with_domain(block, domains, shapes))
         first = problem.sites[block.sites[0]]
         if any(problem.sites[n].family is BlackBox or problem.sites[n].noisy for n in block.sites):
@@ -131,7 +132,7 @@ def _opaque(problem: Problem, block: Block, draws: Data) -> Block:
         name: domain for name, domain in declared.items() if np.isfinite(domain.low).any() or domain.discrete
     }
     block = _with_domain(block, domains, {name: problem.sites[name].shape for name in own})
-    boxes = black_boxes(problem)
+    boxes = problem.program.black_boxes
     only = boxes.get(block.sites[0], []) if len(own) == 1 else []
     iid = bool(only) and all(box.has_iid_rows for box in only)
     if block.kind == "plain" or (iid and not problem.sites[block.sites[0]].scanned):
@@ -141,15 +142,18 @@ def _opaque(problem: Problem, block: Block, draws: Data) -> Block:
 
 def _described(problem: Problem, block: Block) -> Block:
     """``block`` with what its distribution tells. A censoring limit holds mass, so it is no bound."""
-    facts, domain, limits = law_facts(problem, block.sites[0]), block.domain, []
-    if facts.censored[0] and not domain.discrete:
+    site, domain, limits = problem.sites[block.sites[0]], block.domain, []
+    if site.censored[0] and not domain.discrete:
         limits.append(domain.low)
-        domain = replace(domain, low=np.array(0.0 if facts.positive else -np.inf))
-    if facts.censored[1] and not domain.discrete:
+        domain = replace(domain, low=np.array(0.0 if site.censored_positive else -np.inf))
+    if site.censored[1] and not domain.discrete:
         limits.append(domain.high)
         domain = replace(domain, high=np.array(np.inf))
     normal = all(problem.sites[name].family in _NORMAL for name in block.sites)
-    return replace(block, domain=domain, limits=tuple(limits), normal=normal, clusters=facts.clusters)
+    labels = [problem.domain(p) for p in site.parents if problem.sites[p].discrete and problem.sites[p].shape]
+    counts = [int(np.max(d.high - d.low)) + 1 for d in labels if np.isfinite(d.high - d.low).all()]
+    clusters = max([site.components, *counts])
+    return replace(block, domain=domain, limits=tuple(limits), normal=normal, clusters=clusters)
 
 
 def data_masks(problem: Problem) -> dict[str, np.ndarray]:
@@ -189,14 +193,14 @@ def _examined(
     found: dict[str, list[np.ndarray]] = {}
     for values in ({**draws, **still}, {**central, **still}):
         parameters = parameters_at(problem, values)
-        laws = [parameters[name] for name in by_row]
+        by_site = [parameters[name] for name in by_row]
         if block.stacked:
-            laws = [{key: np.stack([np.reshape(law[key], (len(law[key]), -1))[:, 0] for law in laws], 1)
-                     for key in laws[0] if all(key in law for law in laws)}]  # fmt: skip
+            paths = [path for path in by_site[0] if all(path in site for site in by_site)]
+            by_site = [{path: _stacked([site[path] for site in by_site]) for path in paths}]
         if cells:
-            laws = [{key: _per_cell(leaf, cells) for key, leaf in laws[0].items()}]
-        for law in laws:
-            for name, matrix in curves(law, rows).items():
+            by_site = [{path: _per_cell(parameter, cells) for path, parameter in by_site[0].items()}]
+        for site_parameters in by_site:
+            for name, matrix in curves(site_parameters, rows).items():
                 for role in _roles(name, block):
                     found.setdefault(role, []).append(matrix if block.keep is None else matrix[block.keep])
     sites = [problem.sites[name] for name in block.sites]
@@ -235,21 +239,27 @@ def _examined(
 
 def _roles(parameter: str, block: Block) -> list[str]:
     """Does a parameter move the data, scale their noise, or change their shape and so perhaps both?"""
+    fields = parameter.split(".")
     additive = block.normal or not (np.isfinite(block.domain.low).any() or block.domain.discrete)
-    if additive and any(field in parameter for field in _NOISE_FIELDS):
+    if additive and _NOISE_FIELDS & set(fields):
         return ["noise"]
-    return ["location", "shape"] if "concentration" in parameter or "df:" in parameter else ["location"]
+    return ["location", "shape"] if "concentration" in parameter or "df" in fields else ["location"]
 
 
-def _per_cell(leaf: np.ndarray, cells: tuple[int, ...]) -> np.ndarray:
-    """Draws of a parameter, broadcast over a table and flattened. A category axis comes last and is kept."""
-    own = leaf.shape[1:]
-    padded = leaf.reshape(len(leaf), *(1,) * (len(cells) - len(own)), *own[: len(cells)], -1)
-    if any(a not in (1, b) for a, b in zip(padded.shape[1:], cells, strict=False)):
-        return leaf.ravel()[:0]
-    return np.broadcast_to(padded, (len(leaf), *cells, padded.shape[-1])).reshape(
-        len(leaf), -1, padded.shape[-1]
-    )
+def _stacked(parameters: Sequence[Parameter]) -> Parameter:
+    """One parameter of each site of a loop, as that of a site with a row for each."""
+    columns = [np.reshape(values, (len(values), -1))[:, 0] for values, _, _ in parameters]
+    return Parameter(np.stack(columns, 1), parameters[0].link, 1)
+
+
+def _per_cell(parameter: Parameter, cells: tuple[int, ...]) -> Parameter:
+    """A parameter broadcast over a table and flattened. A category axis comes last and is kept."""
+    count, *shape = parameter.values.shape
+    values = parameter.values.reshape(count, *(1,) * (len(cells) - len(shape)), *shape[: len(cells)], -1)
+    if any(a not in (1, b) for a, b in zip(values.shape[1:], cells, strict=False)):
+        return parameter._replace(row_axis=None)
+    spread = np.broadcast_to(values, (count, *cells, values.shape[-1]))
+    return Parameter(spread.reshape(count, -1, values.shape[-1]), parameter.link, 1)
 
 
 def _pulled_in(values: np.ndarray) -> np.ndarray:
@@ -266,7 +276,9 @@ def recorded_blocks(sample: Data, data: Data) -> tuple[list[Block], dict[str, Do
         {name: values.shape[1:] for name, values in data.items()},
         apparent_domains(sample, data),
     )
-    blocks = [_with_domain(block, domains, shapes) for block in _groups(shapes, {})]
+    # With no model, only their numbered names tell the sites of a loop.
+    groups = _groups(shapes, {}, lambda name: re.sub(r"\d+", "0", name))
+    blocks = [_with_domain(block, domains, shapes) for block in groups]
     return [
         b if b.kind == "plain" else with_apparent_kind(b, b.domain.to_real(b.read(sample))) for b in blocks
     ], domains

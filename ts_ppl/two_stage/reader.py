@@ -12,7 +12,7 @@ from ts_ppl._core.arrays import as_numbers
 from ts_ppl._core.domain import Domain
 from ts_ppl._core.errors import DataError
 from ts_ppl.batching.batch import Batch
-from ts_ppl.model.data_arguments import plain_argument
+from ts_ppl.model.feedback import plain_argument
 from ts_ppl.model.problem import Problem
 from ts_ppl.two_stage.design import Design
 from ts_ppl.two_stage.layout import data_masks
@@ -50,7 +50,9 @@ class Reader:
             {name: plain_argument(problem, name) if len(sites) <= 4 else None for name in sites},
             data_masks(problem),
             Design.of(problem, targets),
-            any(constant.size > 1 for name in sites for constant in problem.laws.constants((name, "law"))),
+            any(
+                problem.inputs[path].size > 1 for path in problem.program.inputs_read(sites, "base", "value")
+            ),
         )
 
     @classmethod

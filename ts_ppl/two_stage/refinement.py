@@ -19,7 +19,7 @@ from ts_ppl.losses import Squared
 from ts_ppl.model.prior import from_free, to_free
 from ts_ppl.model.problem import Problem
 from ts_ppl.model.resizing import sample_size
-from ts_ppl.model.roles import local_sites
+from ts_ppl.model.rows import local_sites
 from ts_ppl.regressors.automatic import fit_automatically
 from ts_ppl.regressors.base import Examples, Inputs, Task
 from ts_ppl.regressors.linear.regressor import Linear

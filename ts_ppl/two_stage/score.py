@@ -14,11 +14,11 @@ import scipy
 from ts_ppl._core.arrays import padded_rows
 from ts_ppl._core.errors import ModelError
 from ts_ppl._core.seeds import entropy
-from ts_ppl.model.obstacles import require_likelihood
 from ts_ppl.model.prior import to_free
 from ts_ppl.model.problem import Problem
 from ts_ppl.model.program import Program
-from ts_ppl.model.roles import local_sites
+from ts_ppl.model.requirements import require_likelihood
+from ts_ppl.model.rows import local_sites
 from ts_ppl.simulation.sampler import Sampler
 from ts_ppl.summaries.block import Data
 

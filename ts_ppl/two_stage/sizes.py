@@ -11,7 +11,8 @@ import numpy as np
 from ts_ppl._core.errors import DataError, ModelError
 from ts_ppl._core.limits import require_memory
 from ts_ppl._core.seeds import entropy
-from ts_ppl.model.resizing import row_sites, site_that_reads_size
+from ts_ppl.model.resizing import site_that_reads_size
+from ts_ppl.model.rows import local_sites
 from ts_ppl.simulation.cache import Cache, Stream
 from ts_ppl.simulation.chunking import Chunk, joined, spans
 from ts_ppl.simulation.sampler import Sampler, uniform_order_statistics
@@ -191,7 +192,7 @@ def _local_sites(source: Source, sizes: Sizes) -> set[str]:
     problem = source.problem
     if problem is None:
         return set()
-    local = set(row_sites(problem))
+    local = {site.name for site in local_sites(problem.program)}
     for name in source.shapes:
         if local & {name, *problem.sites[name].parents}:
             raise ModelError(
@@ -209,8 +210,5 @@ def _local_sites(source: Source, sizes: Sizes) -> set[str]:
             if problem.sites[site].sampled
             else "Leave it out of targets=, and compute it afterwards."
         )
-        raise ModelError(
-            f"Site {site!r} depends on the number of rows, so sizes= cannot vary it. {remedy} "
-            "If a whole-number argument equals that number by chance, bind to another number of rows."
-        )
+        raise ModelError(f"Site {site!r} depends on the number of rows, so sizes= cannot vary it. {remedy}")
     return local

@@ -17,18 +17,16 @@ from ts_ppl._core.labels import flatten
 from ts_ppl._core.progress import progress
 from ts_ppl._core.seeds import entropy, generator
 from ts_ppl.distributions import BlackBox
-from ts_ppl.model.data_arguments import reads_data
-from ts_ppl.model.obstacles import require_simulation
+from ts_ppl.distributions.supports import bounds
+from ts_ppl.model.feedback import reads_data
 from ts_ppl.model.problem import Problem
-from ts_ppl.model.roles import local_sites
-from ts_ppl.model.sites import bounds
-from ts_ppl.model.structure import law_facts
+from ts_ppl.model.requirements import require_simulation
+from ts_ppl.model.rows import local_sites
 from ts_ppl.simulation import Simulations
-from ts_ppl.simulation.boxes import ancestors
 from ts_ppl.simulation.cache import Cache, Stream
 from ts_ppl.simulation.chunking import Chunk, cut, joined, length
 from ts_ppl.simulation.draws import whole_draws
-from ts_ppl.simulation.identity import law_digest, require_facts, require_model
+from ts_ppl.simulation.identity import distribution_digest, require_facts, require_model
 from ts_ppl.simulation.runner import Runner
 from ts_ppl.simulation.sampler import Sampler, order_statistic_cost
 from ts_ppl.summaries.base import Context
@@ -216,7 +214,9 @@ class ModelSource(Source):
         """Refuse a cache that holds other draws than these."""
         plan = self.plan
         require_model(cache, self.problem, plan.seed)
-        proposal = {name: law_digest(distribution) for name, distribution in sorted(plan.proposal.items())}
+        proposal = {
+            name: distribution_digest(distribution) for name, distribution in sorted(plan.proposal.items())
+        }
         design = {"proposal=": proposal or None, "repeats=": plan.repeats, "sizes=": plan.sizes}
         require_facts(cache, "design", design | {"targets=": list(self.shapes)})
 
@@ -265,7 +265,7 @@ class ModelSource(Source):
         # Beyond a few values for each one drawn, a footprint is a matrix to factorise or many categories.
         sites = (
             self.problem.sites[name]
-            for name in ancestors(self.problem, (site,), self.data_shapes.keys() - {site})
+            for name in self.problem.program.ancestors([site], self.data_shapes.keys() - {site})
         )
         return (
             super().cost(site, None)
@@ -281,11 +281,7 @@ class ModelSource(Source):
 
     def is_smooth(self, block: Block) -> bool:
         site = self.problem.sites[block.sites[0]]
-        return (
-            len(block.sites) == 1
-            and self._costs[site.name] is not None
-            and not law_facts(self.problem, site.name).has_atoms
-        )
+        return len(block.sites) == 1 and self._costs[site.name] is not None and not site.has_atoms
 
 
 class RecordedSource(Source):

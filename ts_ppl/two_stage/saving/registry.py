@@ -4,14 +4,18 @@ A tag never changes, whatever becomes of its class's name or module. A class's f
 a change to them, or to what they mean, needs a new format: append a migration.
 """
 
+from typing import Any
+
 from ts_ppl import losses, summaries
 from ts_ppl._core.domain import Domain
-from ts_ppl.model.signature import Signature
 from ts_ppl.regressors import base, columns, coordinates, feature_maps, links, pilot
 from ts_ppl.regressors.error_scale import ErrorScale
 from ts_ppl.regressors.linear.correction import Correction
 from ts_ppl.regressors.minimax.steps import Refit, Shift
 from ts_ppl.regressors.network.steps import Encoder, NetworkStep
+from ts_ppl.simulation.boxes import BoxRecord
+from ts_ppl.simulation.probe_signature import ProbeSignature
+from ts_ppl.simulation.signature import Signature
 from ts_ppl.storage.container import FileFormat, Migration
 from ts_ppl.storage.tree import Registry
 from ts_ppl.summaries.base import Applied
@@ -28,14 +32,23 @@ from ts_ppl.two_stage.stages import Probes, TrainedStages
 from ts_ppl.two_stage.support import Support
 from ts_ppl.two_stage.typicality import Typicality
 
+
+def _add_boxes(tree: dict[str, Any], tensors: Any) -> None:
+    """Format 1 holds no calls of a black box. Its signature stays, under its own tag."""
+    if design := tree["fields"]["reader"]["fields"]["design"]:
+        design["fields"]["boxes"] = {"dict": []}
+
+
 # Entry i turns the tree and the tensors of format i + 1 into those of format i + 2, in place.
-MIGRATIONS: list[Migration] = []
+MIGRATIONS: list[Migration] = [_add_boxes]
 
 CLASSES: dict[str, type] = {
     "estimator": TrainedStages,
     "reader": Reader,
     "design": Design,
-    "signature": Signature,
+    "signature": ProbeSignature,
+    "signature.draws": Signature,
+    "box": BoxRecord,
     "domain": Domain,
     "support": Support,
     "calibration": Calibration,

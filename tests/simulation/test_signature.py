@@ -1,5 +1,7 @@
 """A design is recognised without its digest, as it must be under another release of JAX."""
 
+import re
+
 import jax.numpy as jnp
 import numpy as np
 import numpyro
@@ -105,18 +107,56 @@ def test_the_design_is_that_of_training_even_if_a_variable_has_changed_since():
     assert design.difference(model.bind(np.zeros(5))) is None
 
 
-def test_a_black_box_is_known_by_its_code_and_never_called():
-    def bound(spread, size):
-        def noisy(rng, mean):
-            raise AssertionError(spread)
+def test_a_threshold_that_moves_a_hundredth_of_the_prior_is_noticed():
+    @ts.simulator
+    def model(y, limit):
+        level = numpyro.sample("level", dist.Uniform(0, 100))
+        numpyro.sample("y", dist.Normal(level + 5 * (level > limit)), obs=y)
 
+    for limit in (95.0, 3.0, 41.5, 77.0):
+        design = saved(model.bind(np.zeros(3), limit))
+        assert design.difference(model.bind(np.ones(3), limit)) is None
+        for moved in (limit - 20, limit - 1, limit + 1):
+            assert "loc of site 'y'" in design.difference(model.bind(np.zeros(3), moved))
+
+
+def test_what_a_users_own_distribution_draws_counts():
+    class Noisy(dist.Normal):
+        def sample(self, key, sample_shape=()):
+            return super().sample(key, sample_shape) * settings["stretch"]
+
+    model = ts.simulator(lambda y: numpyro.sample("y", Noisy(numpyro.sample("m", dist.Normal())), obs=y))
+    settings = {"stretch": 1.0}
+    design = saved(model.bind(np.zeros(5)))
+    assert design.difference(model.bind(np.ones(5))) is None
+    settings["stretch"] = 1.01
+    assert "sample of site 'y'" in design.difference(model.bind(np.zeros(5)))
+
+
+def test_a_black_box_is_known_by_a_few_calls_or_by_its_identity():
+    calls = []
+
+    def bound(spread, size, identity=None):
         @ts.simulator
         def model(y):
+            def noisy(rng, mean):
+                calls.append(mean)
+                return rng.normal(mean, spread, len(y))
+
             mean = numpyro.sample("mean", dist.Normal(0.0, 1.0))
-            numpyro.sample("y", ts.distributions.BlackBox(noisy, mean, shape=len(y), iid=True), obs=y)
+            box = ts.distributions.BlackBox(noisy, mean, shape=len(y), iid=True, identity=identity)
+            numpyro.sample("y", box, obs=y)
 
         return model.bind(np.zeros(size))
 
-    design = saved(bound(1.0, 20), any_size=True)
-    assert design.difference(bound(1.0, 30)) is None
-    assert "identity" in design.difference(bound(2.0, 20))
+    design, same = saved(bound(1.0, 20), any_size=True), bound(1.0, 30)
+    calls.clear()
+    assert design.difference(same) is design.difference(same) is None
+    assert len(calls) == 4
+    identity = re.search(r"identity='(\w+)'", design.difference(bound(2.0, 20)))[1]
+    calls.clear()
+    assert design.difference(bound(2.0, 25, identity)) is None
+    named = saved(bound(1.0, 20, "first"))
+    assert named.difference(bound(1.0, 20, "first")) is None
+    assert "identity='first'" in named.difference(bound(1.0, 20, "second"))
+    assert not calls

@@ -65,8 +65,8 @@ def split(collection: Any) -> tuple[pd.Index | None, Any]:
     if isinstance(collection, Resampler):  # a period without data is an empty data set
         parts, labels = dict(iter(collection)), collection.size().index
         empty = collection.obj.iloc[:0]
-        found = [parts.get(label, empty) for label in labels]
-        return labels, [_values(part) if part.ndim == 1 else part for part in found]
+        periods = [parts.get(label, empty) for label in labels]
+        return labels, [_values(part) if part.ndim == 1 else part for part in periods]
     if isinstance(collection, Mapping):
         return pd.Index(list(collection)), list(collection.values())
     if isinstance(collection, list | tuple | Tables | Iterator | ValuesView):
@@ -94,9 +94,9 @@ def aligned(arguments: Mapping[str, Any]) -> tuple[pd.Index, dict[str, Any]]:
     labelled = [labels for labels, _ in columns.values() if labels is not None]
     labels = labelled[0] if labelled else pd.RangeIndex(min(counts.values()))
     result = {}
-    for name, (own, values) in columns.items():
-        if own is not None and not own.equals(labels):
-            order = own.get_indexer(labels) if own.is_unique else np.array([-1])
+    for name, (index, values) in columns.items():
+        if index is not None and not index.equals(labels):
+            order = index.get_indexer(labels) if index.is_unique else np.array([-1])
             if (order < 0).any():
                 raise DataError(f"Argument {name!r} has other labels than the rest. Group them alike.")
             values = [values[i] for i in order]

@@ -12,10 +12,10 @@ import jax.numpy as jnp
 import numpyro.distributions as dist
 
 from ts_ppl._core.errors import ModelError
-from ts_ppl.distributions.ranges import Range
+from ts_ppl.distributions.supports import Range, is_discrete
 from ts_ppl.distributions.tails import log1mexp, log_tails
-from ts_ppl.distributions.wrapping import harmless
-from ts_ppl.model.execution import unwrap
+from ts_ppl.distributions.traced import TracedDistribution
+from ts_ppl.distributions.wrapping import harmless, rewrap, unwrap
 
 
 def _moves(base: dist.Distribution) -> bool:
@@ -63,7 +63,7 @@ class _Right(dist.RightCensoredDistribution):
         base = self.base_dist
         if type(base) is not dist.Weibull:
             return _one_sided(self, value, 1)
-        # The usual law of lifetimes. Its density and its survival share the one costly term.
+        # The usual family for lifetimes. Its density and its survival share the one costly term.
         log_age, shape = jnp.log(value), base.concentration
         log_hazard = shape * (log_age - jnp.log(base.scale))  # cumulative
         terms = jnp.where(self.censored, 0.0, jnp.log(shape) + log_hazard - log_age)
@@ -107,12 +107,11 @@ def _has_tails(base: dist.Distribution) -> bool:
 
 def accurate(fn: dist.Distribution) -> dist.Distribution:
     """``fn``, with an accurate ``log_prob`` if it is one of NumPyro's censored distributions."""
-    law = unwrap(fn)[0]
-    if type(law) not in _ACCURATE or (Range.of(law.base_dist).discrete and not _has_tails(law.base_dist)):
+    inner = unwrap(fn)[0]
+    if type(inner) not in _ACCURATE or (is_discrete(inner.base_dist) and not _has_tails(inner.base_dist)):
         return fn
-    fields, settings = law.tree_flatten()
-    better = _ACCURATE[type(law)].tree_unflatten(settings, fields)
-    return jax.tree.map(lambda part: better if part is law else part, fn, is_leaf=lambda part: part is law)
+    fields, settings = inner.tree_flatten()
+    return rewrap(fn, _ACCURATE[type(inner)].tree_unflatten(settings, fields))
 
 
 def visible(fn: dist.Distribution, value: Any) -> Any:
@@ -120,10 +119,12 @@ def visible(fn: dist.Distribution, value: Any) -> Any:
 
     An interval's unused end may hold anything, and a used one may be an end of the support, such as 0 or inf.
     """
-    law, mask = unwrap(fn)
-    if not isinstance(law, dist.IntervalCensoredDistribution):
+    inner, mask = unwrap(fn)
+    if isinstance(inner, TracedDistribution) and "visible" in inner.methods:
+        return mask & inner.apply("visible", value)
+    if not isinstance(inner, dist.IntervalCensoredDistribution):
         return mask
-    left, right, ends = law.left_censored, law.right_censored, Range.of(law.base_dist)
+    left, right, ends = inner.left_censored, inner.right_censored, Range.of(inner.base_dist)
     low, high = value[..., 0], value[..., 1]
     open_low = (low == (-jnp.inf if ends.low is None else ends.low)) & (low < high)
     unread = (left & ~right) | open_low, (right & ~left) | ((high == jnp.inf) & (low < high))

@@ -1,10 +1,13 @@
-"""The ends of a scalar distribution's support, and constraints built from such ends."""
+"""What a distribution's support is, as bounds and flags; and constraints built from bounds."""
 
 from typing import Any, NamedTuple
 
+import numpy as np
 import numpyro.distributions as dist
 from numpyro.distributions import constraints
 from numpyro.distributions.transforms import biject_to
+
+from ts_ppl._core.domain import JOINT_CONSTRAINTS
 
 
 class LeftOpenInterval(constraints.greater_than):
@@ -51,3 +54,49 @@ class Range(NamedTuple):
             return (constraints.integer_greater_than if discrete else continuous)(low)
         bounded = LeftOpenInterval if open_low else constraints.interval
         return (constraints.integer_interval if discrete else bounded)(low, high)
+
+
+def is_discrete(fn: dist.Distribution) -> bool:
+    return fn.support is not None and bool(fn.support.is_discrete)
+
+
+def bijection(fn: dist.Distribution) -> Any:
+    """The map from unconstrained space onto the support. Raises ``NotImplementedError`` if there is none."""
+    return biject_to(fn.support or constraints.real)
+
+
+def _elementwise(fn: dist.Distribution) -> Any:
+    support = fn.support
+    while isinstance(support, constraints.independent):
+        support = support.base_constraint
+    return support
+
+
+def joint_constraint(fn: dist.Distribution) -> str:
+    """The name of the constraint that joins the entries of a draw, such as ``"simplex"``; "" if none does."""
+    support = _elementwise(fn)
+    return next((n for n in JOINT_CONSTRAINTS if isinstance(support, type(getattr(constraints, n)))), "")
+
+
+def bounds(fn: dist.Distribution) -> tuple[Any, Any]:
+    """The lower and upper bound of each entry of a draw."""
+    support = _elementwise(fn)
+    if support is constraints.boolean:
+        return 0, 1
+    if isinstance(support, constraints.multinomial):
+        return 0, np.inf
+    implied = {"simplex": (0, 1), "positive_ordered_vector": (0, np.inf)}
+    implied |= dict.fromkeys(("corr_cholesky", "corr_matrix", "sphere"), (-1, 1))
+    low, high = implied.get(joint_constraint(fn), (-np.inf, np.inf))
+    return getattr(support, "lower_bound", low), getattr(support, "upper_bound", high)
+
+
+def open_bounds(fn: dist.Distribution) -> tuple[bool, bool]:
+    """Is the lower bound excluded, and is the upper?"""
+    support = _elementwise(fn)
+    both = isinstance(support, constraints.open_interval)
+    low = isinstance(support, constraints.greater_than) and not isinstance(
+        support, constraints.greater_than_eq
+    )
+    high = isinstance(support, constraints.less_than) and not isinstance(support, constraints.less_than_eq)
+    return both or low or joint_constraint(fn) == "positive_ordered_vector", both or high

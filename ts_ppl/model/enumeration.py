@@ -2,45 +2,38 @@
 
 A site with few joint values, such as a change point, is tried at each of them. Sites with a value for each
 row, such as a mixture's labels, are set to one state in all rows at once, and summed row by row. That is
-exact only if each row reads its own state alone, which ``summability`` checks.
+exact if each row reads its own state alone, which the data flow shows.
 """
 
 import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.scipy.special import logsumexp
 
-from ts_ppl._core.errors import ModelError
+from ts_ppl._jax.axes import MIXED, follow_axis
 from ts_ppl.model.sites import Site
 
 MOST_STATES = 4096
 _LEAST_TERM = -1e9
 
 
-class Terms(NamedTuple):
-    """A site's log densities, whose last ``event_dim`` axes ``to_event`` took out of the plates."""
-
-    values: Any
-    event_dim: int
-
-
-# From values of the summed sites to the terms of each site that reads them.
-TermsAt = Callable[[dict[str, Any]], dict[str, Terms]]
-
-
-def count_states(site: Site) -> int:
+def _count_states(site: Site) -> int:
     """How many values one entry of a finite site can take."""
     return len(site.states or ())
 
 
-def _squeezed(shape: Sequence[int]) -> tuple[int, ...]:
-    return tuple(size for size in shape if size != 1)
+def _row_axes(site: Site) -> list[int]:
+    return [axis for axis, size in enumerate(site.shape) if size != 1]
+
+
+def _rows(site: Site) -> tuple[int, ...]:
+    return tuple(site.shape[axis] for axis in _row_axes(site))
 
 
 def _product(sites: Sequence[Site], entries: Sequence[int]) -> np.ndarray:
@@ -49,38 +42,55 @@ def _product(sites: Sequence[Site], entries: Sequence[int]) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class Sum:
+class Enumeration:
     """How a model's discrete latent sites are summed out.
 
     Attributes:
         whole: Sites that are tried at every joint value.
         by_row: Sites that are summed row by row.
         readers: Every site whose density depends on them, themselves included.
+        axes: For each reader, the axes of its terms along which those rows lie; none if it reads no row, and
+            None if a term reads several.
     """
 
     whole: tuple[Site, ...]
     by_row: tuple[Site, ...]
     readers: tuple[Site, ...]
+    axes: dict[str, tuple[int, ...] | None]
 
     @classmethod
-    def of(cls, summed: Sequence[Site], sites: Sequence[Site]) -> "Sum":
-        def has_rows(site: Site) -> bool:
-            rows = set(_squeezed(site.shape))
-            others = [other for other in sites if site.name in other.parents]
-            return bool(rows) and all(rows <= set(s.shape[: len(s.shape) - s.event_dim]) for s in others)
+    def of(
+        cls,
+        summed: Sequence[Site],
+        readers: tuple[Site, ...],
+        terms: Callable[..., Any],
+        types: tuple[Any, Any],
+    ) -> "Enumeration":
+        """``terms(inputs, values)`` gives the readers' log densities, from arrays of these ``types``."""
+        with jax.enable_x64(True):
+            traced, shapes = jax.make_jaxpr(terms, return_shape=True)(*types)
+
+        def axes_of(sites: Sequence[Site]) -> dict[str, tuple[int, ...] | None]:
+            paths = []
+            for axes in zip(*map(_row_axes, sites), strict=False):
+                seeds = {site.name: axis for site, axis in zip(sites, axes, strict=True)}
+                paths.append(
+                    follow_axis(traced, [None] * len(types[0]) + [*map(seeds.get, sorted(types[1]))])
+                )
+            ends = {name: [path[i] for path in paths if path[i] is not None] for i, name in enumerate(shapes)}
+            apart = {site.name for site in sites if _rows(site) != _rows(sites[0])}
+            return {
+                name: None if name in apart or MIXED in axes or axes != sorted(set(axes)) else tuple(axes)
+                for name, axes in ends.items()
+            }
 
         def is_whole(site: Site) -> bool:
-            few = site.size * math.log2(count_states(site) or 1) <= math.log2(MOST_STATES)
-            return site.size == 1 or (few and (site.name in site.parents or not has_rows(site)))
+            few = site.size * math.log2(_count_states(site) or 1) <= math.log2(MOST_STATES)
+            return site.size == 1 or (few and None in axes_of([site]).values())
 
-        names = {site.name for site in summed}
-        return cls(
-            tuple(site for site in summed if is_whole(site)),
-            tuple(site for site in summed if not is_whole(site)),
-            tuple(
-                s for s in sites if s.name in names or s.parents & names or s.derived_observation or s.scaled
-            ),
-        )
+        whole = tuple(filter(is_whole, summed))
+        by_row = tuple(site for site in summed if site not in whole)
+        return cls(whole, by_row, readers, axes_of(by_row))
 
     @property
     def name(self) -> str:
@@ -90,19 +100,18 @@ class Sum:
     @property
     def count(self) -> int:
         """How many times the model is evaluated."""
-        whole = math.prod(count_states(site) ** site.size for site in self.whole)
-        return whole * math.prod(map(count_states, self.by_row))
+        whole = math.prod(_count_states(site) ** site.size for site in self.whole)
+        return whole * math.prod(map(_count_states, self.by_row))
 
     @property
     def rows(self) -> tuple[int, ...]:
-        return _squeezed(self.by_row[0].shape) if self.by_row else ()
+        return _rows(self.by_row[0]) if self.by_row else ()
 
     @property
     def states(self) -> tuple[np.ndarray, np.ndarray]:
         """The joint values of the whole sites, and those of one row; each is ``(values, entries)``."""
-        return _product(self.whole, [s.size for s in self.whole]), _product(
-            self.by_row, [1] * len(self.by_row)
-        )
+        whole = _product(self.whole, [site.size for site in self.whole])
+        return whole, _product(self.by_row, [1] * len(self.by_row))
 
     def values(self, whole: Any, rows: Any) -> dict[str, Any]:
         """The sites' values, from one of the first ``states``, and one of the second or one for each row."""
@@ -110,8 +119,6 @@ class Sum:
         for site in self.whole:
             values[site.name] = whole[start : (start := start + site.size)].reshape(site.shape)
         for i, site in enumerate(self.by_row):
-            if _squeezed(site.shape) != self.rows:
-                raise self.entangled(site.name)
             values[site.name] = jnp.broadcast_to(rows[..., i], self.rows).reshape(site.shape)
         return values
 
@@ -120,42 +127,25 @@ class Sum:
         first, second = map(jnp.asarray, self.states)
         return self.values(first[whole], second[rows])
 
-    def entangled(self, reader: str) -> ModelError:
-        return ModelError(
-            f"Latent site {self.by_row[0].name!r} is discrete, and cannot be summed out row by row, because "
-            f"a row of site {reader!r} depends on other rows of it. Sum it out in the model, or use "
-            "ts.train, which treats it as a nuisance."
-        )
-
-    def layout(self, site: Site, terms: Terms) -> tuple[int, ...]:
-        """The shape in which the rows broadcast against a site's terms; all ones if it reads none."""
-        shape = terms.values.shape
-        names = {own.name for own in self.by_row}
-        if site.name not in names and not site.parents & names and not (names and site.derived_observation):
-            return (1,) * len(shape)
-        own = self.by_row[0].shape
-        # Plates align from the right. Without them, rows come first.
-        for rows, start in [(own, len(shape) - terms.event_dim - len(own)), (self.rows, 0)]:
-            layout = (1,) * start + rows + (1,) * (len(shape) - start - len(rows))
-            fits = start >= 0 and len(layout) == len(shape)
-            if fits and all(size in (1, full) for size, full in zip(layout, shape, strict=True)):
-                return layout
-        raise self.entangled(site.name)
-
-    def tabulate(self, terms_at: TermsAt) -> "Table":
-        layouts = {}
+    def tabulate(self, terms_at: Callable[[dict[str, Any]], dict[str, Any]]) -> "StateTable":
+        """``terms_at`` maps values of the summed sites to the readers' log densities."""
 
         def at(whole: Any, row: Any) -> dict[str, Any]:
             terms = terms_at(self.values(whole, row))
-            layouts.update({site.name: self.layout(site, terms[site.name]) for site in self.readers})
-            return {name: jnp.where(jnp.isnan(t.values), -jnp.inf, t.values) for name, t in terms.items()}
+            return {name: jnp.where(jnp.isnan(values), -jnp.inf, values) for name, values in terms.items()}
 
         terms = jax.vmap(jax.vmap(at, (None, 0)), (0, None))(*self.states)
-        return Table(terms, layouts, self.rows)
+        layouts = {
+            name: tuple(
+                size if axis in (self.axes[name] or ()) else 1 for axis, size in enumerate(t.shape[2:])
+            )
+            for name, t in terms.items()
+        }
+        return StateTable(terms, layouts, self.rows)
 
 
 @dataclass(frozen=True)
-class Table:
+class StateTable:
     """Each reader's terms ``(whole states, row states, ...)``, and the ``layouts`` of the rows in them."""
 
     terms: Mapping[str, Any]
@@ -188,16 +178,16 @@ class Table:
     def pointwise(self, name: str) -> Any:
         """The log density of each observation given all the others, as leave-one-out checks need it."""
         # An impossible state becomes possible when its observation is left out, so its term must be finite.
-        finite = Table(
+        finite = StateTable(
             {n: jnp.maximum(t, _LEAST_TERM) for n, t in self.terms.items()}, self.layouts, self.rows
         )
-        names, own, layout = list(self.terms), finite.terms[name], self.layouts[name]
+        names, terms, layout = list(self.terms), finite.terms[name], self.layouts[name]
         whole = finite.by_whole_state(names)
         if self._reads_rows(name):
-            by_row = finite.joint(names)[1].reshape(*own.shape[:2], *layout)
-            within = logsumexp(by_row, axis=1) - logsumexp(by_row - own, axis=1)
+            by_row = finite.joint(names)[1].reshape(*terms.shape[:2], *layout)
+            within = logsumexp(by_row, axis=1) - logsumexp(by_row - terms, axis=1)
         else:
-            within = own[:, 0]
+            within = terms[:, 0]
         return logsumexp(whole) - logsumexp(whole.reshape(-1, *(1,) * len(layout)) - within, axis=0)
 
     def draw(self, key: Any) -> tuple[Any, Any]:

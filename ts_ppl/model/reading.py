@@ -1,0 +1,111 @@
+"""Finds the form of its arguments that a model takes, and those of them that JAX can trace."""
+
+import contextlib
+import itertools
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from ts_ppl._core.errors import DataError, ModelError
+from ts_ppl._jax.identity import digest
+from ts_ppl.model.arguments import Arguments
+from ts_ppl.model.recording import CONSTANT, Arrays, Recording
+from ts_ppl.model.tracer import record
+
+Recorded = tuple[Recording, dict[str, np.ndarray]]
+_recent: deque[str] = deque(maxlen=256)
+
+
+def read_model(model: Callable[..., Any], arguments: Arguments) -> tuple[Arguments, Recorded, Recorded]:
+    """The arguments as the model takes them; its run on their values; and that with the most of them traced.
+
+    The first run makes the model's own checks. An argument that the model hands to plain NumPy, or branches
+    on, stays fixed in the second too, and what is computed from it becomes an input.
+    """
+    failures = []
+    for converted in arguments.conversions():
+        try:
+            fixed = record(model, converted)
+            break
+        except Exception as failure:
+            failures.append(failure)
+    else:
+        raise _explained(failures[0], model, arguments) from failures[0]
+
+    def traced(paths: list[str]) -> Recorded | None:
+        with contextlib.suppress(Exception):
+            return record(model, converted, paths)
+        return None
+
+    paths = list(converted.find(np.ndarray))
+    if paths and (whole := traced(paths)):
+        return converted, fixed, whole
+    paths = [path for path in paths if len(paths) > 1 and traced([path])]
+    return converted, fixed, (traced(paths) if paths else None) or fixed
+
+
+def _digest_with_constants(recording: Recording, inputs: Arrays) -> str:
+    constants = itertools.takewhile(inputs.__contains__, map(CONSTANT.format, itertools.count()))
+    return digest(recording.digest, [inputs[path] for path in constants])
+
+
+def is_repeatable(recording: Recording, inputs: Arrays, again: Callable[[], Recorded]) -> bool:
+    """Does another run of the model do the same? One that an earlier bind has made serves as well."""
+    first = _digest_with_constants(recording, inputs)
+    if first not in _recent:
+        if first != _digest_with_constants(*again()):
+            return False
+        _recent.append(first)
+    return True
+
+
+def _data_sites(model: Callable[..., Any], arguments: Arguments) -> str:
+    """The start of a message on empty data. An empty plate fails before its sites, so fillers stand in."""
+    arrays = arguments.find(np.ndarray).items()
+    filled = arguments.with_values({p: np.ones([n or 2 for n in a.shape]) for p, a in arrays if not a.size})
+    try:
+        sites = record(model, filled)[0].fields
+    except Exception:
+        return "The "
+    return (
+        f"Site {', '.join(repr(name) for name, site in sites.items() if site.get('observed'))} has no data: "
+    )
+
+
+def _runs_in_single_precision(model: Callable[..., Any], arguments: Arguments) -> bool:
+    with contextlib.suppress(Exception):
+        return bool(record(model, arguments, double=False))
+    return False
+
+
+def _explained(failure: Exception, model: Callable[..., Any], arguments: Arguments) -> Exception:
+    if isinstance(failure, DataError | ModelError):
+        return type(failure)(*failure.args)
+    cause = f"{type(failure).__name__}: {str(failure).strip().partition(chr(10))[0]}"
+    arguments = next(arguments.conversions())
+    for path, array in arguments.find(np.ndarray).items():
+        if not array.size:
+            return DataError(
+                f"{_data_sites(model, arguments)}argument {path} is empty. Pass at least one value."
+            )
+        if np.isnan(array).any():
+            return DataError(f"The model failed ({cause}), and argument {path} holds NaN. Drop or fill it.")
+    if isinstance(failure, jax.errors.JAXTypeError | jax.errors.JAXIndexError):
+        return ModelError(
+            f"The model uses a traced value in Python control flow or plain NumPy ({cause}). Use jax.numpy, "
+            "jnp.where or jax.lax.cond for anything computed from a site, as NUTS would also require."
+        )
+    if isinstance(failure, TypeError) and _runs_in_single_precision(model, arguments):
+        return ModelError(
+            f"The model failed ({cause}). It is run in double precision, so create a loop's first state "
+            "inside the model or with NumPy, with no 32-bit dtype."
+        )
+    if isinstance(failure, TypeError | AttributeError) and (absent := list(arguments.find(type(None)))):
+        return ModelError(
+            f"The model failed ({cause}), and argument {absent[-1]} is None. If that stands for the data, "
+            "pass the sample size as its own argument, or bind stand-in data of the right shape."
+        )
+    return ModelError(f"The model failed on these arguments ({cause}). Check their shapes and types.")

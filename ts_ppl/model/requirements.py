@@ -1,0 +1,278 @@
+"""What a model needs in order to be simulated, or to have a likelihood."""
+
+from collections.abc import Iterator
+from functools import lru_cache, partial
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+
+from ts_ppl._core.errors import ModelError
+from ts_ppl._jax.flow import dependencies
+from ts_ppl.distributions.traced import TracedDistribution
+from ts_ppl.model.enumeration import MOST_STATES
+from ts_ppl.model.feedback import feedback
+from ts_ppl.model.problem import Problem, require_problem
+from ts_ppl.model.program import Program, site_log_prob
+from ts_ppl.model.recording import Arrays
+from ts_ppl.model.sites import Site
+
+NUMPYRO_CENSORED = (
+    dist.LeftCensoredDistribution,
+    dist.RightCensoredDistribution,
+    dist.IntervalCensoredDistribution,
+)
+_MOST_TERMS = 2**26
+_OR_LIKELIHOOD = "or use ts.posterior, ts.weighted or ts.nuts, which need no simulation."
+_OR_TRAIN = "or use ts.train, which needs only simulations."
+_OR_NUISANCE = "or use ts.train, which treats it as a nuisance."
+_PARTLY_OBSERVED = (
+    "Site {!r} observes values that are partly random, as when a scan runs on past its data to forecast. "
+    "Bind the model with no further steps."
+)
+_UNREPEATABLE = (
+    "The distribution or the data of site {!r} change from one run of the model to the next, as with "
+    "numpy.random, which compiled code would freeze. Draw all noise with numpyro.sample."
+)
+_SCAN_FORM = """
+    def step(previous, observed):
+        current = numpyro.sample("y", dist.Normal(phi * previous, sigma), obs=observed)
+        return current, current
+    numpyro.contrib.control_flow.scan(step, 0.0, y)
+"""
+
+
+class Refusal(NamedTuple):
+    """A reason why simulations would not follow the density.
+
+    One of kind ``"prior"`` does not matter once the latent sites are given; one of kind ``"data"`` does.
+    """
+
+    kind: Literal["prior", "data"]
+    message: str
+
+
+def _ignores_key(program: Program, site: Site) -> bool:
+    base = program.recording.abstract[site.name]["base"]
+    if not isinstance(base, TracedDistribution):
+        return False
+    if "sample" not in base.methods:
+        return isinstance(base.static.failures["sample"], NotImplementedError)
+    traced = next(iter(base.methods["sample"].values()))
+    key = [frozenset()] * len(traced.constants) + [frozenset(["key"])]
+    return not any(dependencies(traced.computation.jaxpr, key))
+
+
+def _why_not_drawn(program: Program, site: Site) -> str | None:
+    """The cause and the remedy, as a clause about the site."""
+    if site.kind == "factor":
+        return "is a numpyro.factor, which simulation ignores. Write it as a distribution"
+    if site.derived_observation:
+        return "observes a function of latent sites, not data. Move that into its distribution"
+    if site.subsampled:
+        return "is in a subsampled plate, so it is not the data. Remove subsample_size"
+    if site.scaled:
+        return "is under handlers.scale, which simulation ignores. Remove the scaling"
+    if site.improper and site.kind == "latent":
+        return "has an improper prior, so there is nothing to draw from. Give it a proper one"
+    if site.moving_mask:
+        return "has a mask that depends on other sites. Use a mixture distribution"
+    if site.family is None:
+        return None
+    if issubclass(site.family, NUMPYRO_CENSORED):
+        return f"uses {site.family.__name__}, which draws uncensored values. Use ts.distributions.Censored"
+    if site.kind == "latent" and site.masked and not site.imputed:
+        return "has a masked, so improper, prior. Remove the mask"
+    if _ignores_key(program, site):
+        name = site.family.__name__
+        return f"uses {name}, whose sample does not draw random values. Draw them with its key"
+    return None
+
+
+def feedback_refusal(problem: Problem) -> Refusal | None:
+    """If a prior or a sampling distribution is computed from the supplied data. It lacks a full stop."""
+    if (use := feedback(problem)) is None:
+        return None
+    site, readers = min(use.sites), [problem.sites[name] for name in sorted(use.readers)]
+    if not any(reader.kind in ("data", "factor") for reader in readers):
+        priors = ", ".join(repr(reader.name) for reader in readers if reader.kind == "latent")
+        return Refusal(
+            "prior",
+            f"The prior of site {priors} is computed from {use.source}, which site {site!r} observes. "
+            "One estimator cannot then serve other data sets. Use fixed numbers",
+        )
+    return Refusal(
+        "data",
+        f"The distribution of site {site!r} reads {use.source}, not the values just drawn, so simulations "
+        f"would not follow the model. Write a recursion with scan:\n{_SCAN_FORM}\nPass a total such as "
+        "y.sum() as its own argument, keep the data out of the priors",
+    )
+
+
+def simulation_refusals(problem: Problem) -> Iterator[Refusal]:
+    """Reasons why draws from the model would not follow its density. Ask for no more than you need."""
+    for site in problem.sites.values():
+        if site.derived_observation and site.noisy:
+            yield Refusal("data", _PARTLY_OBSERVED.format(site.name))
+        elif why := _why_not_drawn(problem.program, site):
+            yield Refusal(
+                "prior" if site.kind == "latent" else "data", f"Site {site.name!r} {why}, {_OR_LIKELIHOOD}"
+            )
+    if not problem.repeatable:
+        yield Refusal("data", _UNREPEATABLE.format(problem.program.of_kind("data", "factor")[0].name))
+    elif refusal := feedback_refusal(problem):
+        yield refusal._replace(message=f"{refusal.message}, {_OR_LIKELIHOOD}")
+
+
+def likelihood_refusal(problem: Problem, *, gradient: bool = False, observed: bool = True) -> str | None:
+    """Why the likelihood, or its gradient, cannot be evaluated; with ``observed=False``, on any data."""
+    program = problem.program
+    for site in program.of_kind("data"):
+        if not site.sampled:
+            return (
+                f"Site {site.name!r} is deterministic, so the data have no likelihood. "
+                f"Observe them through a distribution, {_OR_TRAIN}"
+            )
+        if observed and not site.observed:
+            return f"Site {site.name!r} has no observed data. Bind the model to data first: model.bind(...)."
+    if not problem.repeatable:
+        return _UNREPEATABLE.format(program.of_kind("data", "factor")[0].name)
+    for site in program.latents + program.of_kind("data", "factor"):
+        if site.noisy and site.derived_observation:
+            return _PARTLY_OBSERVED.format(site.name)
+        if site.noisy:
+            return (
+                f"Site {site.name!r} depends on random numbers from numpyro.prng_key(), which a likelihood "
+                f"would freeze. Draw them with numpyro.sample, {_OR_TRAIN}"
+            )
+        if site.family is dist.Delta:
+            return (
+                f"Site {site.name!r} is a Delta, which has no density. Use numpyro.deterministic for a "
+                f"derived quantity, {_OR_TRAIN}"
+            )
+    for site in program.latents:
+        if site.discrete and not observed:
+            return (
+                f"Latent site {site.name!r} is discrete, and this method needs the marginal distribution of "
+                "each observation. Sum it out in the model (dist.MixtureSameFamily serves mixtures)."
+            )
+        if site.free_shape is None and not site.discrete:
+            return (
+                f"Latent site {site.name!r} has a support with no unconstrained form. Reparameterise it, "
+                f"{_OR_TRAIN}"
+            )
+    reason = _missing_method(program, False) or _why_not_summed(problem)
+    return reason or (_missing_method(program, True) or _lost_gradient(problem) if gradient else None)
+
+
+@lru_cache(maxsize=64)
+def _missing_method(program: Program, gradient: bool) -> str | None:
+    """Names a site that has no ``log_prob``, or no gradient."""
+    # A step of the model with no gradient fails at every site. It most likely feeds the data.
+    sites = program.of_kind("data", "factor") + program.latents
+
+    def total(sites: list[Site], free: jax.Array, inputs: Arrays) -> jax.Array:
+        point = program.split(free)
+        trace = program.trace(inputs, point, free=point)
+        return sum((site_log_prob(trace[site.name]).sum() for site in sites), jnp.zeros(()))
+
+    def failure_of(sites: list[Site]) -> Exception | None:
+        function = jax.grad(partial(total, sites)) if gradient else partial(total, sites)
+        try:
+            with jax.enable_x64(True):
+                jax.eval_shape(
+                    function, jax.ShapeDtypeStruct((program.num_free,), float), program.input_types
+                )
+        except (NotImplementedError, ValueError, TypeError) as failure:
+            return failure
+        return None
+
+    for site in sites if failure_of(sites) else ():
+        if isinstance(failure := failure_of([site]), ModelError):
+            return str(failure)
+        if failure:
+            cause = str(failure).partition("\n")[0] or type(failure).__name__
+            missing = "gradient" if gradient else "log_prob"
+            return f"Site {site.name!r} has no {missing} ({cause}). Provide one, {_OR_TRAIN}"
+    return None
+
+
+def _why_not_summed(problem: Problem) -> str | None:
+    """Why the discrete latent sites cannot be summed out exactly."""
+    program, plan = problem.program, problem.program.enumeration
+    names = frozenset(site.name for site in program.latents if site.discrete)
+    for site in map(problem.sites.__getitem__, problem.targets):
+        if read := names & ({site.name} if site.sampled else site.parents):
+            return (
+                f"Target {site.name!r} needs the discrete site {min(read)!r}, which the likelihood methods "
+                "sum out. Name the other sites with @ts.simulator(targets=[...]), or use ts.train."
+            )
+    for site in program.latents:
+        if any(site.moving_bounds) and not site.discrete and (read := site.parents & names):
+            return (
+                f"The support of site {site.name!r} depends on the discrete site {min(read)!r}. Give it one "
+                f"support, {_OR_NUISANCE}"
+            )
+    if plan is None:
+        return None
+    for site in plan.whole + plan.by_row:
+        if site.states is None:
+            return (
+                f"Latent site {site.name!r} is discrete, with no fixed and finite set of values. Sum it out "
+                f"in the model or give it integer bounds, {_OR_NUISANCE}"
+            )
+    for reader in (name for name, axes in plan.axes.items() if axes is None):
+        return (
+            f"Latent site {plan.by_row[0].name!r} is discrete, and cannot be summed out row by row, because "
+            f"a row of site {reader!r} depends on other rows of it. Sum it out in the model, {_OR_NUISANCE}"
+        )
+    terms = plan.count * sum(site.size for site in plan.readers)
+    if plan.count > MOST_STATES or terms > _MOST_TERMS:
+        return (
+            f"Summing out the discrete site {plan.name!r} takes {plan.count:,} states and {terms:,} terms, "
+            f"and the limits are {MOST_STATES:,} and {_MOST_TERMS:,}. Sum it out in the model, {_OR_NUISANCE}"
+        )
+    return None
+
+
+@partial(jax.jit, static_argnums=0)
+def _has_impossible_state(program: Program, inputs: Arrays, point: Any) -> Any:
+    free = program.split(point)
+    table = program.state_table(inputs, free, free)
+    return table and jnp.array([jnp.isinf(terms).any() for terms in table.terms.values()]).any()
+
+
+@partial(jax.jit, static_argnums=0)
+def _has_nan_gradient(program: Program, inputs: Arrays, point: Any) -> Any:
+    value, gradient = jax.value_and_grad(lambda p: program.density(inputs, p).log_likelihood)(point)
+    return jnp.isfinite(value) & jnp.isnan(gradient).any()
+
+
+def _lost_gradient(problem: Problem) -> str | None:
+    """An impossible state adds nothing to a sum, but its gradient may be NaN. Only values can show that."""
+    program, inputs = problem.program, problem.inputs
+    if program.enumeration is None:
+        return None
+    with jax.enable_x64(True):
+        for point in np.random.default_rng(0).uniform(-2, 2, (16, program.num_free)):
+            if _has_impossible_state(program, inputs, point) and _has_nan_gradient(program, inputs, point):
+                return (
+                    f"Some values of the discrete site {program.enumeration.name!r} make the data "
+                    "impossible, "
+                    "and the gradient NaN. Sum it out in the model (with dist.ZeroInflatedPoisson, say), or "
+                    "use ts.weighted."
+                )
+    return None
+
+
+def require_simulation(problem: Problem) -> None:
+    require_problem(problem)
+    if refusal := next(simulation_refusals(problem), None):
+        raise ModelError(refusal.message)
+
+
+def require_likelihood(problem: Problem, *, gradient: bool = False, observed: bool = True) -> None:
+    if reason := likelihood_refusal(problem, gradient=gradient, observed=observed):
+        raise ModelError(reason)
