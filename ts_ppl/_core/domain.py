@@ -1,6 +1,7 @@
 """The set that an array's values lie in, as plain arrays: checks, a map to the real line, and projection."""
 
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
@@ -9,11 +10,20 @@ from ts_ppl._core.errors import DataError
 
 _TINY = np.finfo(float).tiny
 _EPS = np.finfo(float).eps
+TURN = 2 * np.pi
+
+
+def nearest_turn(angles: Any, centre: Any) -> Any:
+    """The same directions, within half a turn of ``centre``. Angles that are there already stay exact."""
+    return angles - TURN * namespace(angles).round((angles - centre) / TURN)
 
 
 @dataclass(frozen=True, eq=False)
 class Domain:
-    """Bounds on each entry, which broadcast against the values, and any constraint that joins entries."""
+    """Bounds on each entry, which broadcast against the values, and any constraint that joins entries.
+
+    A ``circular`` one holds angles in radians. Its bounds are one turn apart, and are the same direction.
+    """
 
     low: np.ndarray = field(default_factory=lambda: np.array(-np.inf))
     high: np.ndarray = field(default_factory=lambda: np.array(np.inf))
@@ -21,8 +31,11 @@ class Domain:
     open_high: bool = False
     discrete: bool = False
     joint: str = ""
+    circular: bool = False
 
     def __str__(self) -> str:
+        if self.circular:
+            return "radians in [-2 pi, 2 pi]"
         low, high = np.min(self.low), np.max(self.high)
         left = "(" if self.open_low or np.isinf(low) else "["
         right = ")" if self.open_high or np.isinf(high) else "]"
@@ -31,6 +44,8 @@ class Domain:
 
     def contains(self, values: np.ndarray) -> np.ndarray:
         """Entry by entry: is it finite and inside?"""
+        if self.circular:  # in either convention, but not in degrees
+            return np.abs(values) < TURN + 0.01
         inside = np.isfinite(values)
         inside &= values > self.low if self.open_low else values >= self.low
         inside &= values < self.high if self.open_high else values <= self.high
@@ -80,11 +95,15 @@ class Domain:
                 result += xp.where(finite, sign * xp.log(gap), 0.0)
         return result
 
+    def wrap(self, values: Any) -> Any:
+        """Angles as the same directions between the bounds. Any other values stay."""
+        return nearest_turn(values, (self.low + self.high) / 2) if self.circular else values
+
     def project(self, values: np.ndarray) -> np.ndarray:
         """A nearby point inside; values that are already inside stay. Leading axes are batch axes."""
         low = np.nextafter(self.low, np.inf) + _TINY if self.open_low else self.low
         high = np.nextafter(self.high, -np.inf) - _TINY if self.open_high else self.high
-        values = np.clip(values, low, high)
+        values = np.clip(self.wrap(values), low, high)
         return _JOINT[self.joint](values) if self.joint else values
 
 

@@ -78,6 +78,10 @@ def joint_constraint(fn: dist.Distribution) -> str:
     return next((n for n in JOINT_CONSTRAINTS if isinstance(support, type(getattr(constraints, n)))), "")
 
 
+def is_circular(fn: dist.Distribution) -> bool:
+    return isinstance(_elementwise(fn), type(constraints.circular))
+
+
 def bounds(fn: dist.Distribution) -> tuple[Any, Any]:
     """The lower and upper bound of each entry of a draw."""
     support = _elementwise(fn)

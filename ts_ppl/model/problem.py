@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from ts_ppl._core.domain import Domain
+from ts_ppl._core.domain import TURN, Domain
 from ts_ppl._core.errors import DataError, ModelError
 from ts_ppl._jax.identity import digest
 from ts_ppl.model.arguments import Arguments
@@ -143,7 +143,10 @@ class Problem:
             return Domain()
         seen = seen or self.observations[name]
         low, high = np.asarray(seen.low, float), np.asarray(seen.high, float)
-        return Domain(low, high, *site.open_bounds, site.discrete, site.joint)
+        # A prior over one whole turn, such as Uniform(0, 2 pi), for the direction of other angles.
+        directs = site.kind == "latent" and any(s.circular and name in s.parents for s in self.sites.values())
+        circular = site.circular or (directs and bool(np.all(np.abs(high - low - TURN) < 0.01)))
+        return Domain(low, high, *site.open_bounds, site.discrete, site.joint, circular)
 
     def check(self, inputs: dict[str, np.ndarray], observations: dict[str, Observation]) -> None:
         """Raise a DataError if these inputs, which have the bound ones' shapes, cannot be used."""

@@ -10,12 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 
+from ts_ppl._core.domain import nearest_turn
 from ts_ppl._core.labels import unflatten
 from ts_ppl._jax.identity import is_opaque
 from ts_ppl.distributions.black_box import BlackBox, boxes_in
 from ts_ppl.distributions.inspection import hides_code
 from ts_ppl.distributions.numpyro_censored import accurate
-from ts_ppl.distributions.supports import bijection, is_discrete
+from ts_ppl.distributions.supports import bijection, is_circular, is_discrete
 from ts_ppl.distributions.traced import TracedDistribution
 from ts_ppl.distributions.wrapping import unwrap
 from ts_ppl.model.enumeration import Enumeration, StateTable
@@ -273,6 +274,8 @@ def site_log_prob(message: Message, check_support: bool = False) -> Any:
         fn = fn.base_dist
     if is_discrete(message["base"]) and value.dtype == float:
         value = jnp.nan_to_num(value).astype(int)
+    if is_circular(fn):
+        value = nearest_turn(value, 0.0)
     fn = accurate(fn)
     terms = fn.log_prob(value)
     # With validation off, NumPyro gives a finite density outside the support.

@@ -13,7 +13,14 @@ from numpyro.distributions import constraints
 
 from ts_ppl._jax.flow import Sources
 from ts_ppl.distributions import Censored, Rounded
-from ts_ppl.distributions.supports import bijection, bounds, is_discrete, joint_constraint, open_bounds
+from ts_ppl.distributions.supports import (
+    bijection,
+    bounds,
+    is_circular,
+    is_discrete,
+    joint_constraint,
+    open_bounds,
+)
 from ts_ppl.distributions.wrapping import unwrap
 from ts_ppl.model.recording import NOISE, Message, Recording
 
@@ -48,6 +55,7 @@ class Site:
     noisy: bool = False  # its distribution or observation reads random numbers that no site holds
     open_bounds: tuple[bool, bool] = (False, False)
     joint: str = ""
+    circular: bool = False  # its distribution is one of angles
     states: range | None = None  # the values of each entry of a discrete site, if they are fixed and finite
     footprint: int = 0  # about how many values one draw takes, such as a score for each category
     components: int = 1  # of a mixture
@@ -139,6 +147,7 @@ def describe_site(message: Message, trace: Mapping[str, Message], notes: dict[st
         "subsampled": any("subsampled" in trace.get(f.name, ()) for f in message["cond_indep_stack"]),
         "open_bounds": open_bounds(fn),
         "joint": joint_constraint(fn),
+        "circular": is_circular(fn),
         "states": None if observed else notes["states"],
         "footprint": largest + math.prod(shape) * per_value,
     }
