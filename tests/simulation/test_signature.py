@@ -130,7 +130,7 @@ def test_what_a_users_own_distribution_draws_counts():
     design = saved(model.bind(np.zeros(5)))
     assert design.difference(model.bind(np.ones(5))) is None
     settings["stretch"] = 1.01
-    assert "sample of site 'y'" in design.difference(model.bind(np.zeros(5)))
+    assert "of site 'y' has other values" in design.difference(model.bind(np.zeros(5)))
 
 
 def test_a_black_box_is_known_by_a_few_calls_or_by_its_identity():

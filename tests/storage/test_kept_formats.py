@@ -85,7 +85,7 @@ def test_no_stored_class_has_changed_its_fields():
 
 
 def test_the_kept_files_hold_every_tag():
-    trees = json.dumps([FORMAT.read(path)[0] for path in CURRENT.glob("*.safetensors")])
+    trees = json.dumps([FORMAT.read(path)[0] for path in FILES])
     missing = CLASSES.keys() - set(re.findall(r'"tag": "([^"]+)"', trees))
     assert not missing, "Use these in tests/storage/stored_estimators.py, and write the files again."
 

@@ -6,7 +6,15 @@ import functools
 import operator
 import sys
 from collections.abc import Callable, Iterator
-from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import (
+    CellType,
+    CodeType,
+    FunctionType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+)
 from typing import Any
 
 _LIBRARIES = sys.stdlib_module_names - {"__main__"} | {"jax", "numpy", "numpyro", "pandas", "scipy", "ts_ppl"}
@@ -58,11 +66,14 @@ def _parts(value: Any) -> tuple[dict[Any, Any], Callable[[dict[Any, Any]], Any]]
     if isinstance(value, type | ModuleType) or (_is_library(type(value).__module__) and not holds_values):
         return {}, dict
     shared = {name: part for name, part in vars(type(value)).items() if hasattr(part, "__array__")}
-    attributes = shared | dict(getattr(value, "__dict__", {}))
+    slots = [name for name, part in vars(type(value)).items() if isinstance(part, MemberDescriptorType)]
+    attributes = shared | {name: getattr(value, name) for name in slots if hasattr(value, name)}
+    attributes |= getattr(value, "__dict__", {})
 
     def rebuild(new: dict[str, Any]) -> Any:
         twin = copy.copy(value)
-        vars(twin).update(new)
+        for name in (name for name in new if new[name] is not attributes[name]):
+            object.__setattr__(twin, name, new[name])
         return twin
 
     return attributes, rebuild

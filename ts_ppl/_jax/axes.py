@@ -17,7 +17,7 @@ _PICKS = ("slice", "dynamic_slice", "gather")
 MIXED = "mixed"
 
 
-class Link(NamedTuple):
+class AxisLink(NamedTuple):
     """Axes that an operation treats as one dimension.
 
     Attributes:
@@ -35,45 +35,45 @@ def _others(ndim: int, dropped: Sequence[int]) -> list[int]:
     return [axis for axis in range(ndim) if axis not in dropped]
 
 
-def _part(operand: tuple[int, int], size: int, result: int, kept: int) -> Iterator[Link]:
+def _part(operand: tuple[int, int], size: int, result: int, kept: int) -> Iterator[AxisLink]:
     """A cut or a longer form of an axis stays its dimension, as with lags, unless little of it is left."""
     if size == kept or (min(size, kept) > 1 and 4 * min(size, kept) >= max(size, kept)):
-        yield Link([operand], result, size == kept)
+        yield AxisLink([operand], result, size == kept)
 
 
-def _reshaped(old: tuple[int, ...], new: tuple[int, ...]) -> Iterator[Link]:
+def _reshaped(old: tuple[int, ...], new: tuple[int, ...]) -> Iterator[AxisLink]:
     places = {(math.prod(new[:axis]), size): axis for axis, size in enumerate(new)}
     for axis, size in enumerate(old):
         if (place := (math.prod(old[:axis]), size)) in places:
-            yield Link([(0, axis)], places[place])
+            yield AxisLink([(0, axis)], places[place])
 
 
-def _multiplied(numbers: Any, shapes: list[tuple[int, ...]]) -> Iterator[Link]:
+def _multiplied(numbers: Any, shapes: list[tuple[int, ...]]) -> Iterator[AxisLink]:
     summed, batch = numbers
-    yield from (Link([(0, a), (1, b)], None, False) for a, b in zip(*summed, strict=True))
+    yield from (AxisLink([(0, a), (1, b)], None, False) for a, b in zip(*summed, strict=True))
     kept = [[(0, a), (1, b)] for a, b in zip(*batch, strict=True)]
     kept += [[(i, axis)] for i in (0, 1) for axis in _others(len(shapes[i]), [*summed[i], *batch[i]])]
-    yield from (Link(operands, axis) for axis, operands in enumerate(kept))
+    yield from (AxisLink(operands, axis) for axis, operands in enumerate(kept))
 
 
-def _gathered(params: Any, shape: tuple[int, ...], ndim: int) -> Iterator[Link]:
+def _gathered(params: Any, shape: tuple[int, ...], ndim: int) -> Iterator[AxisLink]:
     numbers = params["dimension_numbers"]
     paired = dict(zip(numbers.start_indices_batching_dims, numbers.operand_batching_dims, strict=True))
     for axis, result in enumerate(_others(ndim, numbers.offset_dims)):
-        yield Link([(1, axis), *([(0, paired[axis])] if axis in paired else [])], result)
+        yield AxisLink([(1, axis), *([(0, paired[axis])] if axis in paired else [])], result)
     sliced = _others(len(shape), numbers.collapsed_slice_dims + numbers.operand_batching_dims)
     for axis, result in zip(sliced, numbers.offset_dims, strict=True):
         yield from _part((0, axis), shape[axis], result, params["slice_sizes"][axis])
 
 
-def _scattered(numbers: Any, shape: tuple[int, ...], update: tuple[int, ...]) -> Iterator[Link]:
+def _scattered(numbers: Any, shape: tuple[int, ...], update: tuple[int, ...]) -> Iterator[AxisLink]:
     windows = _others(len(shape), numbers.inserted_window_dims + numbers.operand_batching_dims)
-    yield from (Link([(0, axis)], axis) for axis in range(len(shape)))
+    yield from (AxisLink([(0, axis)], axis) for axis in range(len(shape)))
     for axis, result in zip(numbers.update_window_dims, windows, strict=True):
         yield from _part((2, axis), update[axis], result, shape[result])
 
 
-def links(equation: JaxprEqn) -> Iterator[Link]:
+def links(equation: JaxprEqn) -> Iterator[AxisLink]:
     """The dimensions of an operation that runs no jaxpr. Nothing is said of an axis that it does not know."""
     name, params = equation.primitive.name, equation.params
     shapes = [atom.aval.shape for atom in equation.invars]
@@ -84,18 +84,20 @@ def links(equation: JaxprEqn) -> Iterator[Link]:
         along = params[_ALONG[name]] if name in _ALONG else ()
         for axis, size in enumerate(result):
             operands = [(i, axis) for i in every if shapes[i][axis : axis + 1] == (size,)]
-            yield Link(operands, axis, axis not in (along if isinstance(along, Sequence) else [along]))
+            yield AxisLink(operands, axis, axis not in (along if isinstance(along, Sequence) else [along]))
     elif name == "broadcast_in_dim":
         targets = enumerate(params["broadcast_dimensions"])
-        yield from (Link([(0, axis)], target) for axis, target in targets if shape[axis] == result[target])
+        yield from (
+            AxisLink([(0, axis)], target) for axis, target in targets if shape[axis] == result[target]
+        )
     elif name == "transpose":
-        yield from (Link([(0, axis)], target) for target, axis in enumerate(params["permutation"]))
+        yield from (AxisLink([(0, axis)], target) for target, axis in enumerate(params["permutation"]))
     elif name in ("squeeze", "unstack") or "axes" in params:
         dropped = [params["axis"]] if name == "unstack" else params.get("axes", params.get("dimensions"))
-        yield from (Link([(0, axis)], target) for target, axis in enumerate(_others(len(shape), dropped)))
+        yield from (AxisLink([(0, axis)], target) for target, axis in enumerate(_others(len(shape), dropped)))
     elif name == "stack":
         targets = enumerate(_others(len(result), [params["axis"]]))
-        yield from (Link([(i, axis) for i in every], target) for axis, target in targets)
+        yield from (AxisLink([(i, axis) for i in every], target) for axis, target in targets)
     elif name == "reshape" and not params["dimensions"]:
         yield from _reshaped(shape, result)
     elif name in ("concatenate", "dynamic_slice", "dynamic_update_slice", "pad", "slice", "split", "tile"):
@@ -114,7 +116,7 @@ def links(equation: JaxprEqn) -> Iterator[Link]:
         solved = [last - 1, last] if name == "cholesky" else [last - 1 if params["left_side"] else last]
         for axis in range(last + 1):
             matrix = [(0, last - 1), (0, last)] if axis in solved else [(0, axis)] * (axis < last - 1)
-            yield Link([*matrix, *((i, axis) for i in every[1:])], axis, axis not in solved)
+            yield AxisLink([*matrix, *((i, axis) for i in every[1:])], axis, axis not in solved)
     elif name == "conv_general_dilated":
         numbers = params["dimension_numbers"]
         for axis, target in zip(numbers.lhs_spec[2:], numbers.out_spec[2:], strict=True):
@@ -174,7 +176,7 @@ def follow_axis(traced: ClosedJaxpr, inputs: Sequence[int | None]) -> list[Any]:
     return of(traced, inputs)
 
 
-class _Array(NamedTuple):
+class _Axes(NamedTuple):
     """The dimension of each axis; and by dimension, the latest entries of it that were read one by one."""
 
     dimensions: tuple[int, ...]
@@ -194,10 +196,10 @@ class Dimensions:
         self.inputs = [array.dimensions for array in inputs]
         self.outputs = [array.dimensions for array in self._of(traced, inputs)]
 
-    def _new(self, ndim: int) -> _Array:
+    def _new(self, ndim: int) -> _Axes:
         dimensions = range(len(self._parent), len(self._parent) + ndim)
         self._parent += dimensions
-        return _Array(tuple(dimensions), {})
+        return _Axes(tuple(dimensions), {})
 
     def root(self, dimension: int) -> int:
         while (parent := self._parent[dimension]) != dimension:
@@ -208,15 +210,15 @@ class Dimensions:
         for other in others:
             self._parent[self.root(other)] = self.root(first)
 
-    def _join_arrays(self, *arrays: _Array) -> _Array:
+    def _join_arrays(self, *arrays: _Axes) -> _Axes:
         for dimensions in zip(*(array.dimensions for array in arrays), strict=True):
             self.join(*dimensions)
         return arrays[0]
 
-    def _of(self, body: ClosedJaxpr, operands: Sequence[_Array]) -> list[_Array]:
+    def _of(self, body: ClosedJaxpr, operands: Sequence[_Axes]) -> list[_Axes]:
         return interpret(body, operands, self._rule, lambda value: self._new(getattr(value, "ndim", 0)))
 
-    def _rule(self, equation: JaxprEqn, operands: list[_Array]) -> list[_Array]:
+    def _rule(self, equation: JaxprEqn, operands: list[_Axes]) -> list[_Axes]:
         name = equation.primitive.name
         if name in CALLS:
             return self._of(bodies(equation)[0], operands)
@@ -238,17 +240,17 @@ class Dimensions:
             self._follow_entries(equation, operands, results[0])
         return results
 
-    def _scan(self, scan: Scan, operands: list[_Array]) -> list[_Array]:
+    def _scan(self, scan: Scan, operands: list[_Axes]) -> list[_Axes]:
         fixed, carry, scanned = scan.split(operands)
         (steps,) = self._new(1).dimensions
         self.join(steps, *(array.dimensions[0] for array in scanned))
         self._loops.append((steps, scan.length))
-        results = self._of(scan.body, [*fixed, *carry, *(_Array(a.dimensions[1:], {}) for a in scanned)])
+        results = self._of(scan.body, [*fixed, *carry, *(_Axes(a.dimensions[1:], {}) for a in scanned)])
         self._loops.pop()
-        stacked = [_Array((steps, *result.dimensions), {}) for result in results[scan.num_carried :]]
+        stacked = [_Axes((steps, *result.dimensions), {}) for result in results[scan.num_carried :]]
         return [*map(self._join_arrays, carry, results), *stacked]
 
-    def _follow_entries(self, equation: JaxprEqn, operands: list[_Array], result: _Array) -> None:
+    def _follow_entries(self, equation: JaxprEqn, operands: list[_Axes], result: _Axes) -> None:
         """A loop goes along a dimension if it reads or writes its entries one at a time."""
         name, params, shape = equation.primitive.name, equation.params, equation.invars[0].aval.shape
         joins = name in ("concatenate", "stack")

@@ -106,10 +106,19 @@ class Runner:
             for first, last in files:
                 rows = (max(last - count, first), last) if at_end else (first, min(first + count, last))
                 if (stored := stream.load(first, last, rows)) is not None:
-                    redrawn = joined(Runner(self.executor).run(work, *rows))
+                    redrawn = self._redrawn(work, *rows)
                     if not all(same_draws(stored[name], redrawn[name]) for name in stored):
                         raise cache.refusal("model", cache.doubt)
                     break
+
+    def _redrawn(self, work: Work, first: int, last: int) -> Chunk:
+        """Here, which spares them a cluster's queue, unless the simulator runs only on the workers."""
+        try:
+            return joined(work.make(first, last))
+        except Exception:
+            if self.executor is None:
+                raise
+        return joined(Runner(self.executor).run(work, first, last))
 
 
 def _plan(stream: Stream | None, start: int, stop: int, size: int, grain: int) -> Iterator[_Task]:
