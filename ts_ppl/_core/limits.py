@@ -3,11 +3,13 @@
 Each takes the name that the user knows the value by, so that the message says what to change.
 """
 
+import functools
 from collections.abc import Collection
 from numbers import Integral
 from typing import Any
 
 import numpy as np
+import proclimits
 import psutil
 
 from ts_ppl._core.arrays import as_numbers
@@ -69,9 +71,15 @@ def require_finite_array(name: str, values: Any) -> np.ndarray:
     return array.astype(np.float64)
 
 
+@functools.cache
+def _usable_memory() -> int:
+    budget = proclimits.get_memory_budget()
+    return psutil.virtual_memory().total if budget is None else budget.limit
+
+
 def require_memory(size: float, what: str, remedy: str, error: type[ValueError] = ValueError) -> None:
-    """Refuse a job of ``size`` bytes if that is over three quarters of the machine's memory."""
-    limit = 0.75 * psutil.virtual_memory().total
+    """Refuse a job of ``size`` bytes if that is over three quarters of the memory that may be used."""
+    limit = 0.75 * _usable_memory()
     if size > limit:
         raise error(
             f"{what} would need about {size / 1e9:,.1f} GB, and the limit here is {limit / 1e9:,.1f} GB. "

@@ -1,6 +1,6 @@
 """Random streams from the ``seed`` that public calls take: an int or a JAX key."""
 
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
@@ -21,6 +21,11 @@ def generator(seed: Seed, *stream: int) -> np.random.Generator:
 def key_words(rng: np.random.Generator, *shape: int) -> np.ndarray:
     """Raw JAX keys of shape ``(*shape, 2)``, made on the host so that nothing is compiled for them."""
     return rng.integers(0, 2**32, size=(*shape, 2), dtype=np.uint32)
+
+
+def as_key(words: Any) -> Any:
+    """A JAX key from a pair of uint32, whatever the default generator is."""
+    return jax.random.wrap_key_data(words, impl="threefry2x32")
 
 
 def entropy(seed: Seed, *stream: int) -> int:

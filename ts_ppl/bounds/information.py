@@ -15,6 +15,7 @@ import numpy as np
 from numpyro.distributions.transforms import biject_to
 
 from ts_ppl._core.labels import unflatten
+from ts_ppl._core.seeds import as_key
 from ts_ppl._jax.jaxprs import uses
 from ts_ppl.bounds.scores import Checks, Cohort, distinct_values
 from ts_ppl.model.program import Program
@@ -101,7 +102,7 @@ def one_round(
 
     if chained:
         shape = (max(_EVALUATIONS // (4 * distinct), 1), 2)
-        each = jax.vmap(of_data_set)(jax.random.bits(jax.random.wrap_key_data(words), shape, "uint32"))
+        each = jax.vmap(of_data_set)(jax.random.bits(as_key(words), shape, "uint32"))
         fisher, checks = jax.tree.map(lambda values: values.mean(0), each)
         checks = {name: sums._replace(inexact=1.0) for name, sums in checks.items()}
     else:

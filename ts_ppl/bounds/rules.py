@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 
+from ts_ppl._core.seeds import as_key
 from ts_ppl.distributions.quantiles import has_quantile, quantile
 
 _GOLDEN = (5**0.5 - 1) / 2
@@ -92,6 +93,4 @@ def choose_quadrature(
         if has_quantile(fn):
             return _through_quantiles(fn, rows, count, shift)
     count = max(count, 16)
-    return Quadrature(
-        fn.sample(jax.random.wrap_key_data(key), (count,)).reshape(count, *rows, *fn.event_shape), 1 / count
-    )
+    return Quadrature(fn.sample(as_key(key), (count,)).reshape(count, *rows, *fn.event_shape), 1 / count)

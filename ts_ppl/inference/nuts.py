@@ -1,7 +1,6 @@
 """``nuts``: NumPyro's NUTS, compiled once for each model, with ArviZ's diagnostics."""
 
 import functools
-import os
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -14,7 +13,8 @@ from numpyro.infer.hmc import hmc
 
 from ts_ppl._core.limits import require_count, require_probability
 from ts_ppl._core.progress import progress
-from ts_ppl._core.seeds import Seed, generator, key_words
+from ts_ppl._core.seeds import Seed, as_key, generator, key_words
+from ts_ppl._core.threads import usable_cores
 from ts_ppl.batching.batch import Batch, Group
 from ts_ppl.inference.density import LogDensity, log_density
 from ts_ppl.inference.importance import prepare_sampling
@@ -132,7 +132,7 @@ class NutsSampler:
                 return jax.device_get(compiled(inputs, start, tuning))
 
         chains = []
-        with ThreadPoolExecutor(os.cpu_count()) as pool, progress(_METHOD, len(starts), "chains") as bar:
+        with ThreadPoolExecutor(usable_cores()) as pool, progress(_METHOD, len(starts), "chains") as bar:
             for chain in pool.map(run, starts):
                 chains.append(chain)
                 bar.update()
@@ -216,7 +216,7 @@ def _chain(
         max_tree_depth=options.max_tree_depth,
         dense_mass=options.dense_mass,
         trajectory_length=None,
-        rng_key=jax.random.wrap_key_data(start.key),
+        rng_key=as_key(start.key),
     )
 
     # One loop for the warm-up and the draws, so that the kernel is compiled once.

@@ -15,6 +15,7 @@ import numpy as np
 import numpyro.distributions as dist
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Primitive
 
+from ts_ppl._core.seeds import as_key
 from ts_ppl._jax.flow import Sources, dependencies
 from ts_ppl._jax.identity import digest, output_digests
 from ts_ppl._jax.jaxprs import bodies, equations, execute, interpret, interpret_inside
@@ -51,11 +52,6 @@ class Statement:
 SAMPLE, NEXT_KEY = Primitive("sample_site"), Primitive("next_key")
 SAMPLE.def_abstract_eval(lambda *_, statement: jax.core.ShapedArray(statement.shape, statement.dtype))
 NEXT_KEY.def_abstract_eval(lambda number, site: jax.core.ShapedArray((2,), np.uint32))
-
-
-def as_key(words: Any) -> Any:
-    """A JAX key from a pair of uint32, whatever the default generator is."""
-    return jax.random.wrap_key_data(words, impl="threefry2x32")
 
 
 def subject(message: Message) -> Any:

@@ -19,6 +19,7 @@ from numpyro import handlers
 from ts_ppl._core.arrays import as_numbers
 from ts_ppl._core.enclosed import find_enclosed
 from ts_ppl._core.errors import DataError, ModelError
+from ts_ppl._core.seeds import as_key
 from ts_ppl._jax.identity import callbacks
 from ts_ppl._jax.jaxprs import pruned
 from ts_ppl._jax.tracing import lift_constants
@@ -28,7 +29,7 @@ from ts_ppl.distributions.numpyro_censored import visible
 from ts_ppl.distributions.supports import bounds, is_discrete
 from ts_ppl.distributions.wrapping import rewrap, unwrap
 from ts_ppl.model.arguments import Arguments, StandIn
-from ts_ppl.model.recording import CONSTANT, NEXT_KEY, SAMPLE, Message, Recording, Statement, as_key
+from ts_ppl.model.recording import CONSTANT, NEXT_KEY, SAMPLE, Message, Recording, Statement
 from ts_ppl.model.sites import describe_family, describe_site
 
 # NumPyro's handler stack is global, so only one thread at a time may run a model.
@@ -121,7 +122,8 @@ class _Tracer(numpyro.primitives.Messenger):
             site["args"], site["subsampled"] = (site["args"][0], None), True
             site["value"] = jnp.arange(site["args"][0])
         elif site["type"] == "param" and site["value"] is None and not site["args"]:
-            with handlers.seed(rng_seed=0):  # a random initial value must be the same in every run
+            # A random initial value must be the same in every run.
+            with handlers.seed(rng_seed=as_key(np.zeros(2, np.uint32))):
                 site["value"] = site["fn"]()
         elif site["type"] == "mutable":
             raise ModelError(f"Site {site['name']!r} is mutable state. Pass it as an argument instead.")

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from ts_ppl._core.errors import ModelError
-from ts_ppl._core.seeds import key_words
+from ts_ppl._core.seeds import as_key, key_words
 from ts_ppl.model.problem import Problem
 from ts_ppl.model.program import Program
 from ts_ppl.model.requirements import simulation_refusals
@@ -38,7 +38,7 @@ def _constrain(program: Program, inputs: Any, points: jax.Array, keys: jax.Array
         trace, table = program.trace(inputs, free, free=free), program.state_table(inputs, free, free)
         values = {name: trace[name]["value"] for name in free}
         if program.enumeration and table:
-            values |= program.enumeration.at(*table.draw(jax.random.wrap_key_data(pair[1])))
+            values |= program.enumeration.at(*table.draw(as_key(pair[1])))
         return values
 
     return jax.lax.map(latents, (points, keys)) if program.enumeration else jax.vmap(latents)((points, keys))
