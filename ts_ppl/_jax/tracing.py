@@ -32,6 +32,13 @@ def lift_constants(traced: ClosedJaxpr) -> tuple[ClosedJaxpr, list[Any]]:
     return ClosedJaxpr(jaxpr, list(kept.values())), list(lifted.values())
 
 
+def with_constants(traced: ClosedJaxpr, constants: list[Any]) -> ClosedJaxpr:
+    """The inverse of ``lift_constants``."""
+    jaxpr, count = traced.jaxpr, len(constants)
+    jaxpr = jaxpr.replace(constvars=[*jaxpr.constvars, *jaxpr.invars[:count]], invars=jaxpr.invars[count:])
+    return ClosedJaxpr(jaxpr, [*traced.consts, *constants])
+
+
 @dataclass(frozen=True, eq=False)
 class Computation:
     """A jaxpr of constants and arguments. Equal ones compute the same; an opaque one equals only itself."""

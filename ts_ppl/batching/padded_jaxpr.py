@@ -17,7 +17,8 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, Literal
 
 from ts_ppl._jax.axes import links
-from ts_ppl._jax.jaxprs import CALLS, Scan, bodies, execute, is_jaxpr, pruned
+from ts_ppl._jax.jaxprs import CALLS, Scan, bodies, execute, is_jaxpr
+from ts_ppl.model.recording import SAMPLE
 
 # For each axis of an array, the number of the ragged length that it follows; None if it is fixed.
 Axes = tuple[int | None, ...]
@@ -131,9 +132,8 @@ class PaddedJaxpr:
         self._lengths = {tuple(column): k for k, column in enumerate(shortfalls.T.tolist())}
         _require(len(self._lengths) == shortfalls.shape[1], "lengths that cannot be told apart")
         self.marks: list[int | None] = []  # with the first trace, these determine the code
-        live = list(map(pruned, traces))
-        self.run = self._body(live)[0]
-        self.outputs = [self._axes(alike) for alike in zip(*(t.jaxpr.outvars for t in live), strict=True)]
+        self.run = self._body(traces)[0]
+        self.outputs = [self._axes(alike) for alike in zip(*(t.jaxpr.outvars for t in traces), strict=True)]
 
     def _follows(self, numbers: Sequence[Any]) -> int | None:
         gaps = tuple(numbers[0] - number for number in numbers[1:])
@@ -210,6 +210,8 @@ class PaddedJaxpr:
         first, name = equations[0], equations[0].primitive.name
         operands = [self._axes(alike) for alike in zip(*(e.invars for e in equations), strict=True)]
         results = [self._axes(alike) for alike in zip(*(e.outvars for e in equations), strict=True)]
+        if first.primitive is SAMPLE:  # of a recording, which is compared but never run
+            return execute, True
         ragged = any(k is not None for axes in operands + results for k in axes)
         for key, value in first.params.items():
             if name not in CALLS and not (ragged and key in _SHAPE_SETTINGS) and not _holds_jaxpr(value):

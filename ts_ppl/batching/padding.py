@@ -7,9 +7,12 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.extend.core import ClosedJaxpr
 
 from ts_ppl._core.arrays import padded_rows
 from ts_ppl._jax.identity import digest
+from ts_ppl._jax.jaxprs import pruned
+from ts_ppl._jax.tracing import with_constants
 from ts_ppl.batching.padded_jaxpr import Axes, PaddedJaxpr, SizeMatters
 from ts_ppl.model.problem import ModelChangedError, Problem
 from ts_ppl.model.program import Density, Observation, Program
@@ -36,11 +39,17 @@ class _Run(NamedTuple):
 
     @property
     def outline(self) -> list[Any]:
-        """What no size may change: the sites, their families, and the shapes of the latent ones."""
-        return [
-            (name, site["kind"], site.get("family"), site["kind"] == "latent" and site["shape"])
-            for name, site in self.program.recording.fields.items()
+        """What no size may change: the sites, their classes, and the shapes of the latent ones."""
+        recording = self.program.recording
+        sites = [
+            (name, s["kind"], s["kind"] == "latent" and s["shape"]) for name, s in recording.fields.items()
         ]
+        return [*sites, *map(_classes, recording.trees.values())]
+
+    @property
+    def jaxpr(self) -> ClosedJaxpr:
+        """The recording's, as a function of the arguments alone."""
+        return with_constants(self.program.recording.jaxpr, list(self.constants.values()))
 
     def trace(self, function: Callable[..., Any], arguments: Any) -> tuple[Any, Any]:
         """The jaxpr of ``function(program, inputs, *arguments)``, and the structure of its result."""
@@ -50,7 +59,7 @@ class _Run(NamedTuple):
             return function(self.program, {**inputs, **self.constants}, *arguments)
 
         jaxpr, result = jax.make_jaxpr(call, return_shape=True)(types, *arguments)
-        return jaxpr, jax.tree.structure(result)
+        return pruned(jaxpr), jax.tree.structure(result)
 
 
 def _compared(
@@ -64,14 +73,9 @@ def _compared(
         return PaddedJaxpr(traces, shortfalls), trees[0]
 
 
-def _parameters_and_values(program: Program, inputs: Arrays) -> list[Any]:
-    trace = program.trace(inputs, {})
-    # A distribution's structure holds its size. So only its classes are kept, as the key of an empty entry.
-    return [*jax.tree.leaves(trace), {_classes(jax.tree.structure(trace)): None}]
-
-
-def _classes(tree: Any) -> str:
-    return f"{(tree.node_data() or [None])[0]}({','.join(map(_classes, tree.children()))})"
+def _classes(tree: Any) -> Any:
+    """Of a pytree's structure, whose settings hold the size."""
+    return (tree.node_data() or [None])[0], [*map(_classes, tree.children())]
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,15 +109,19 @@ class PaddedProgram(Program):
     def holds_at(self, problem: Problem, shorten: Shorten, shortfalls: np.ndarray) -> bool:
         """Does the model do the same at these sizes as in the runs? Python may branch on any one size.
 
-        Each length is traced once at each of its values. Leaving out the densities makes that quick.
+        Each length is traced once at each of its values. Comparing the recordings alone makes that quick.
         """
+        outline = self.runs[0].outline
         rows = np.unique(np.concatenate([np.unique(gaps, return_index=True)[1] for gaps in shortfalls.T]))
         new = [gaps for gaps in map(tuple, shortfalls[rows].tolist()) if gaps not in self._checked]
         for start in range(0, len(new), _TRACES_AT_ONCE):
             some = new[start : start + _TRACES_AT_ONCE]
             try:
                 runs = [*self.runs, *(_Run.of(problem, *shorten(gaps)) for gaps in some)]
-                _compared(_parameters_and_values, runs, np.vstack([self.shortfalls, some]), ())
+                if any(run.outline != outline for run in runs):
+                    return False
+                with jax.enable_x64(True):
+                    PaddedJaxpr([run.jaxpr for run in runs], np.vstack([self.shortfalls, some]))
             except ModelChangedError:
                 raise
             except Exception:

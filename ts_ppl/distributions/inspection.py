@@ -2,8 +2,9 @@
 
 import contextlib
 import copy
+import functools
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -15,7 +16,7 @@ from numpyro.distributions.transforms import Transform
 
 from ts_ppl._jax.identity import is_opaque
 from ts_ppl._jax.tracing import Traced, trace
-from ts_ppl.distributions.black_box import BlackBox
+from ts_ppl.distributions.black_box import BlackBox, boxes_in
 from ts_ppl.distributions.numpyro_censored import accurate, visible
 from ts_ppl.distributions.quantiles import quantile, quantile_cost
 from ts_ppl.distributions.sampling import sample
@@ -114,6 +115,12 @@ def is_regular(fn: dist.Distribution) -> Any:
     return jnp.array([jnp.all(getattr(layer, "regular", True)) for layer in layers(fn)]).all()
 
 
+@functools.cache
+def _kept_attributes(family: Any) -> frozenset[str]:
+    """Those that survive a pytree's round trip, or that the class can supply again."""
+    return frozenset([*family.gather_pytree_data_fields(), *family.gather_pytree_aux_fields(), *dir(family)])
+
+
 def is_built_in(node: Any) -> bool:
     """Is it all NumPyro's code or ours, which a pytree keeps whole and no variable of the user's reaches?"""
     if isinstance(node, BlackBox):
@@ -124,24 +131,17 @@ def is_built_in(node: Any) -> bool:
         return isinstance(node, int | float | str | weakref.ref | None) or hasattr(node, "__array__")
     if type(node).__module__.partition(".")[0] not in ("numpyro", "ts_ppl"):
         return False
-    if isinstance(node, dist.Distribution):
-        kept = {*node.gather_pytree_data_fields(), *node.gather_pytree_aux_fields()}
-        if any(name not in kept and not hasattr(type(node), name) for name in vars(node)):
-            return False
+    if isinstance(node, dist.Distribution) and not vars(node).keys() <= _kept_attributes(type(node)):
+        return False
     return is_built_in(vars(node))
 
 
 def hides_code(fn: dist.Distribution) -> bool:
     """Does a built-in or traced distribution run code of the user's that no trace shows?"""
-
-    def nodes(tree: Any) -> Iterator[Any]:
-        kinds = BlackBox | Traced
-        return iter(jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, kinds)))
-
-    return (isinstance(fn, TracedDistribution) and fn.static.support is not None) or any(
-        isinstance(node, BlackBox) or (isinstance(node, Traced) and is_opaque(node.computation.jaxpr))
-        for node in nodes(fn)
-    )
+    if not isinstance(fn, TracedDistribution):
+        return bool(boxes_in(fn))
+    traces = (traced for by_shape in fn.methods.values() for traced in by_shape.values())
+    return fn.static.support is not None or any(is_opaque(traced.computation.jaxpr) for traced in traces)
 
 
 def freeze(fn: dist.Distribution, shape: Shape, dtype: Any) -> TracedDistribution:

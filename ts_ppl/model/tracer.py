@@ -99,14 +99,14 @@ class _Tracer(numpyro.primitives.Messenger):
         super().__init__()
         self.notes: dict[str, dict[str, Any]] = {}
         self.opaque = False
-        self._root, self._drawing = root, ""
+        self._root = root
         self._statements: dict[tuple[Any, ...], str] = {}
-        self._keys = 0
+        self._keys = self._depth = 0  # the keys taken so far, and the scans and conditionals that are open
 
     def process_message(self, site: Message) -> None:
         if site["type"] in ("prng_key", "control_flow") and site["kwargs"]["rng_key"] is None:
-            self._keys += 1
-            site["kwargs"]["rng_key"] = as_key(NEXT_KEY.bind(number=self._keys, site=self._drawing))
+            site["kwargs"]["rng_key"] = as_key(self._next_key(""))
+        self._depth += site["type"] == "control_flow"
         if site["type"] == "control_flow" and "history" in site["kwargs"]:
             step, start, *rest = site["args"]
 
@@ -116,6 +116,13 @@ class _Tracer(numpyro.primitives.Messenger):
 
             # A scan's carry must keep its type, so one in single precision is widened to match the sites.
             site["args"] = (wide_step, _widened(start), *rest)
+
+    def postprocess_message(self, site: Message) -> None:
+        self._depth -= site["type"] == "control_flow"
+
+    def _next_key(self, site: str) -> Any:
+        self._keys += 1
+        return NEXT_KEY.bind(number=self._keys, site=site)
 
     def visit(self, site: Message) -> None:
         if site["type"] == "plate" and site["value"] is None:
@@ -158,14 +165,15 @@ class _Tracer(numpyro.primitives.Messenger):
         if not is_built_in(base):
             frozen = freeze(base, shape, int if is_discrete(fn) else float)
             fn, base = rewrap(fn, frozen), frozen
-        self.opaque |= hides_code(base)
-        _require_no_enclosed_site([box.call for box in boxes_in(base)])
+        if hides_code(base):
+            self.opaque = True
+            _require_no_enclosed_site([box.call for box in boxes_in(base)])
         site["fn"], site["kwargs"] = fn, site["kwargs"] | {"sample_shape": ()}
         if is_factor:
             site["value"] = jnp.zeros(shape) if site["value"] is None else site["value"]
             return
-        self._drawing = name
-        key, self._drawing = jax.random.key_data(numpyro.prng_key()), ""
+        # Inside a scan or a conditional NumPyro splits the keys itself.
+        key = jax.random.key_data(numpyro.prng_key()) if self._depth else self._next_key(name)
         leaves, tree = jax.tree.flatten(fn)
         statement = Statement(name, tree, shape, np.dtype(dtype), bool(given))
         site["value"] = SAMPLE.bind(key, *given, *map(_numbers, leaves), statement=statement)
