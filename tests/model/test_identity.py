@@ -250,3 +250,14 @@ def test_equal_programs_give_equal_densities(first, other, changed, seed):
         density = (one if first == second else two).program.density(two.inputs, {"mu": 0.3})
         expected = log_density(models[1], (y[1],), {}, {"mu": 0.3})[0]
         assert density.log_prior + density.log_likelihood == pytest.approx(float(expected), rel=1e-12)
+
+
+def test_a_derivative_rule_that_encloses_an_argument_is_each_binds_own():
+    @ts.simulator
+    def line(x, y):
+        scaled = jax.custom_jvp(lambda slope: slope * x)
+        scaled.defjvp(lambda primals, tangents: (primals[0] * x, tangents[0] * x))
+        numpyro.sample("y", dist.Normal(scaled(mean()), 1), obs=y)
+
+    for x in (Y, 3 * Y):
+        assert ts.crlb(line.bind(x, Y), {"mu": 0.0}).sd["mu"] == pytest.approx((x @ x) ** -0.5)

@@ -1,14 +1,15 @@
 """When are two computations the same? A digest of each output, made of all that it is computed from.
 
 Names, dead code and the order of independent steps do not count. Code that cannot be seen into, such as a
-callback's, leaves no mark, so equal digests show equal values only for a jaxpr that is not ``is_opaque``. A
-custom derivative is taken to be the derivative of its function.
+callback's, leaves no mark, so equal digests show equal values only for a jaxpr that is not ``is_opaque``.
 """
 
 import dataclasses
 import enum
 import hashlib
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -18,6 +19,8 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn
 from ts_ppl._jax.jaxprs import CALLS, Scan, bodies, interpret, is_jaxpr
 
 _CALLBACKS = frozenset(["pure_callback", "io_callback", "buffer_callback", "ffi_call"])
+# The folders of installed packages, and this one's.
+_LIBRARIES = tuple(f"{Path(file).parents[1]}{os.sep}" for file in (jax.__file__, __file__))
 UFUNC = "ts_ppl ufunc "  # starts the name of a jitted function whose only callback is the ufunc named next
 
 
@@ -56,18 +59,25 @@ def _is_ufunc(equation: JaxprEqn) -> bool:
     return equation.primitive.name == "jit" and equation.params["name"].startswith(UFUNC)
 
 
-def callbacks(traced: ClosedJaxpr) -> Iterator[Any]:
-    """The code that it runs on the host, which the trace does not show."""
+def _has_users_derivative(equation: JaxprEqn) -> bool:
+    if equation.primitive.name not in ("custom_jvp_call", "custom_vjp_call"):
+        return False
+    source = bodies(equation)[0].jaxpr.debug_info.func_filename
+    return source is not None and not source.startswith(_LIBRARIES)
+
+
+def opaque_equations(traced: ClosedJaxpr) -> Iterator[JaxprEqn]:
+    """Those with code that the trace does not show: callbacks, and derivative rules of the user's."""
     for equation in traced.eqns:
-        if equation.primitive.name in _CALLBACKS:
-            yield equation.params.get("callback")
+        if equation.primitive.name in _CALLBACKS or _has_users_derivative(equation):
+            yield equation
         elif not _is_ufunc(equation):
             for body in bodies(equation):
-                yield from callbacks(body)
+                yield from opaque_equations(body)
 
 
 def is_opaque(traced: ClosedJaxpr) -> bool:
-    return bool(list(callbacks(traced)))
+    return any(opaque_equations(traced))
 
 
 def output_digests(

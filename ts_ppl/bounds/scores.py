@@ -51,7 +51,7 @@ def _multiplicity(site: Site, message: Message) -> Any:
 def _scored(site: Site, fn: dist.Distribution, rule: Quadrature | None, at: dist.Distribution) -> jax.Array:
     """A function of ``fn`` whose derivatives at ``at`` are the scores: (nodes, *rows)."""
     if rule is not None:
-        return fn.log_prob(rule.values)
+        return jnp.broadcast_to(fn.log_prob(rule.values), (len(rule.values), *_rows(site, at)))
     # For a Gaussian vector, the whitened changes of mean and covariance give the information exactly.
     rows, size = _rows(site, at), site.shape[-1]
     root, changed = (jnp.broadcast_to(d.scale_tril, (*rows, size, size)) for d in (at, fn))

@@ -20,7 +20,7 @@ from ts_ppl._core.arrays import as_numbers
 from ts_ppl._core.enclosed import find_enclosed
 from ts_ppl._core.errors import DataError, ModelError
 from ts_ppl._core.seeds import as_key
-from ts_ppl._jax.identity import callbacks
+from ts_ppl._jax.identity import opaque_equations
 from ts_ppl._jax.jaxprs import pruned
 from ts_ppl._jax.tracing import lift_constants
 from ts_ppl.distributions.black_box import boxes_in
@@ -219,7 +219,9 @@ def record(
     with _lock, jax.enable_x64(double):
         types = [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in inputs.values()]
         jaxpr, constants = lift_constants(pruned(jax.make_jaxpr(run)(*types)))
-    unseen = list(callbacks(jaxpr))
-    _require_no_enclosed_site(unseen)
+    unseen = [equation.params for equation in opaque_equations(jaxpr)]
+    _require_no_enclosed_site([params.get("callback") for params in unseen])
+    if inputs and any(params.get("num_consts") for params in unseen):
+        raise ModelError("A derivative rule runs later, so an argument that it may enclose cannot be traced.")
     inputs = {CONSTANT.format(i): array for i, array in enumerate(constants)} | inputs
     return Recording(jaxpr, tuple(inputs), trees, fields, tracer.opaque or bool(unseen)), inputs

@@ -7,7 +7,7 @@ what each site's distribution is at them. Files hold signatures, so how the sums
 import functools
 import math
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,7 +24,7 @@ from ts_ppl.model.program import Program
 from ts_ppl.model.recording import as_key, subject
 from ts_ppl.model.rows import local_sites
 from ts_ppl.simulation.chunking import joined
-from ts_ppl.simulation.sampler import Sampler, numbered_keys
+from ts_ppl.simulation.sampler import numbered_keys
 
 # A change that moves 1% of the prior's draws escapes this many with a probability of 3e-5.
 NUM_DRAWS = 1024
@@ -83,59 +83,74 @@ def _arrays(program: Program, names: tuple[str, ...], inputs: Any, values: Any, 
     return {place: jnp.ravel(array).astype(float) for place, array in arrays.items()}
 
 
-def _finite(values: Any) -> Any:
-    return jnp.where(jnp.abs(values) < HUGE, values, 0.0)
+# These run too briefly to repay much optimisation.
+_jit = functools.partial(
+    jax.jit, static_argnums=(0, 1), compiler_options={"xla_backend_optimization_level": 1}
+)
 
 
-def _sum(values: Any) -> Any:
-    """One number that any change of an entry moves, and how far rounding may move it."""
-    finite, weights = _finite(values), scattered_uniforms("weights", len(values)) - 0.5
-    mean = finite.sum() / max(len(values), 1)
-    others = jnp.select([jnp.abs(values) < HUGE, values > 0, values < 0], [0.0, 1.0, 2.0], 3.0)
-    total = mean * len(values) ** 0.5 + weights @ (finite - mean) + (weights + 1) @ others
+@_jit
+def _arrays_at(program: Program, names: tuple[str, ...], inputs: Any, values: Any, keys: Any) -> Any:
+    return with_exact_callbacks(jax.vmap(functools.partial(_arrays, program, names, inputs)))(values, keys)
+
+
+@_jit
+def _prior_draws(program: Program, names: tuple[str, ...], inputs: Any, given: Any, keys: Any) -> Any:
+    def one(key: Any) -> dict[str, Any]:
+        return {name: value for name, value in program.draw(inputs, key, given).items() if name in names}
+
+    return with_exact_callbacks(jax.vmap(one))(keys)
+
+
+def _blocks(problem: Problem, draws: np.ndarray) -> Iterator[np.ndarray]:
+    """The draws' numbers in blocks of one size and of bounded memory."""
+    footprint = sum(max(site.footprint, site.size) for site in problem.sites.values())
+    size = 2 ** int(math.log2(np.clip(_BLOCK_VALUES // footprint, 1, NUM_DRAWS)))
+    return (draws[padded_rows(start, len(draws), size)] for start in range(0, len(draws), size))
+
+
+def _finite(values: np.ndarray) -> np.ndarray:
+    return np.where(np.abs(values) < HUGE, values, 0.0)
+
+
+@functools.lru_cache(maxsize=8)
+def _weights(count: int) -> np.ndarray:
+    return scattered_uniforms("weights", count) - 0.5
+
+
+def _sums(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For each row, one number that a change of any entry moves, and how far rounding may move it."""
+    count, weights, others = max(values.shape[1], 1), _weights(values.shape[1]), 0.0
+    if not -HUGE < values.min(initial=0) <= values.max(initial=0) < HUGE:
+        kinds = np.select([np.abs(values) < HUGE, values > 0, values < 0], [0.0, 1.0, 2.0], 3.0)
+        values, others = _finite(values), kinds @ (weights + 1)
+    level = values.sum(1) / count**0.5
+    centred = values - (level / count**0.5)[:, None]
     # Covariates may have been computed in single precision.
-    return jnp.stack([total, 1e-9 * jnp.linalg.norm(finite) + 1e-6 * jnp.linalg.norm(finite - mean) + 1e-290])
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1, 2), compiler_options={"xla_backend_optimization_level": 1})
-def _sums(program: Program, names: tuple[str, ...], nudge: bool, inputs: Any, values: Any, keys: Any) -> Any:
-    def one(values: dict[str, Any], key: Any) -> dict[Any, Any]:
-        arrays = _arrays(program, names, inputs, values, key)
-        sums = {place: _sum(array) for place, array in arrays.items()}
-        if nudge:
-            # A chaotic recursion or a nearly singular matrix magnifies rounding errors as it does a nudge.
-            values = {name: v * (1 + NUDGE) if v.dtype == float else v for name, v in values.items()}
-            for place, moved in _arrays(program, names, inputs, values, key).items():
-                sums[place] = (
-                    sums[place].at[1].add(10 * jnp.linalg.norm(_finite(arrays[place]) - _finite(moved)))
-                )
-        return sums
-
-    return with_exact_callbacks(jax.vmap(one))(values, keys)
+    tolerance = 1e-9 * np.abs(level) + 1e-6 * np.vecdot(centred, centred) ** 0.5 + 1e-290
+    return level + centred @ weights + others, tolerance
 
 
 def _points(problem: Problem, names: Sequence[str]) -> dict[str, np.ndarray]:
     """Prior draws of the sites that ``names`` read; fewer of a large one. No black box is called."""
     program, rng = problem.program, np.random.default_rng(0)
     read = set().union(*(program.sites[name].parents for name in names))
-    sites = [site for site in program.sites.values() if site.name in read]
+    local = {*problem.data_sites, *(site.name for site in local_sites(program))}
+    counts = {
+        name: int(np.clip((_LOCAL_VALUES if name in local else _SHARED_VALUES) // site.size, 2, NUM_DRAWS))
+        for name, site in program.sites.items()
+        if name in read
+    }
     given = {
-        name: problem.domain(name).project(rng.normal(size=program.sites[name].shape).round(3))
+        name: problem.domain(name).project(rng.normal(size=program.sites[name].shape))
         for name in program.black_boxes
     }
-    local, points = {*problem.data_sites, *(site.name for site in local_sites(program))}, {}
-    for site in sites:
-        budget = _LOCAL_VALUES if site.name in local else _SHARED_VALUES
-        points[site.name] = int(np.clip(budget // max(site.size, 1), 2, NUM_DRAWS))
-    if not points:
-        return {}
-    sampler = Sampler(problem, tuple(points), 0, given=given, light=True)
-    chunks = sampler.chunks(0, max(points.values()), sampler.chunk_size(NUM_DRAWS))
-    parts, done = [], 0
-    for chunk in chunks:
-        parts.append({name: values[: max(points[name] - done, 0)].copy() for name, values in chunk.items()})
-        done += len(next(iter(chunk.values())))
-    return joined(parts)
+    parts = []
+    for block in _blocks(problem, np.arange(max(counts.values(), default=0))):
+        with jax.enable_x64(True):
+            drawn = _prior_draws(program, tuple(counts), problem.inputs, given, numbered_keys(1, block))
+        parts.append({name: np.asarray(drawn[name])[block < count] for name, count in counts.items()})
+    return joined(parts) if parts else {}
 
 
 @dataclass(frozen=True, eq=False)
@@ -156,45 +171,39 @@ class Signature:
     def of(cls, problem: Problem, targets: Sequence[str]) -> "Signature":
         names = signed_sites(problem, targets)
         signature = cls(labels_of(problem, names), _points(problem, names), {name: {} for name in names})
-        blocks = [sums for _, sums in signature._evaluate(problem, np.arange(NUM_DRAWS), False)]
+        blocks = [
+            {place: _sums(values)[0] for place, values in signature._arrays(problem, block).items()}
+            for block in _blocks(problem, np.arange(NUM_DRAWS))
+        ]
         for (name, path), sums in joined(blocks).items():
-            totals = sums[:, 0].copy()
-            signature.sums[name][path] = totals[:1] if (totals == totals[0]).all() else totals
+            signature.sums[name][path] = sums[:1] if (sums == sums[0]).all() else sums
         return signature
 
-    def _evaluate(self, problem: Problem, draws: np.ndarray, nudge: bool) -> Iterator[tuple[np.ndarray, Any]]:
-        """Blocks of ``draws``, each with its sums and their tolerances ``(draws, 2)`` by site and path."""
-        footprint = sum(max(site.footprint, site.size) for site in problem.sites.values())
-        size = 2 ** int(math.log2(np.clip(_BLOCK_VALUES // footprint, 1, NUM_DRAWS)))
-        for start in range(0, len(draws), size):
-            block = draws[padded_rows(start, len(draws), size)]
-            values = {name: points[block % len(points)] for name, points in self.points.items()}
-            with jax.enable_x64(True):
-                sums = _sums(
-                    problem.program,
-                    tuple(self.labels),
-                    nudge,
-                    problem.inputs,
-                    values,
-                    numbered_keys(0, block),
-                )
-            yield block, jax.tree.map(np.asarray, sums)
-
-    def _misses(self, block: np.ndarray, sums: Mapping[Any, np.ndarray]) -> Iterator[tuple[str, np.ndarray]]:
-        """For each array that differs at some of these draws: a clause that names it, and those draws."""
-        for name, stored in self.sums.items():
-            for path in (path for path in stored if (name, path) in sums):
-                totals, tolerances = sums[name, path].T
-                if (missed := np.abs(totals - stored[path][block % len(stored[path])]) > tolerances).any():
-                    yield f"the {path} of site {name!r} has other values", block[missed]
+    def _arrays(self, problem: Problem, block: np.ndarray, nudge: float = 0.0) -> dict[Any, np.ndarray]:
+        """By site and path, ``(draws, entries)``."""
+        values = {name: points[block % len(points)] for name, points in self.points.items()}
+        values = {name: v * (1 + nudge) if v.dtype == float else v for name, v in values.items()}
+        with jax.enable_x64(True):
+            arrays = _arrays_at(
+                problem.program, tuple(self.labels), problem.inputs, values, numbered_keys(0, block)
+            )
+        return jax.tree.map(np.asarray, arrays)
 
     def difference(self, problem: Problem, targets: Sequence[str]) -> str | None:
         """The first way in which ``problem`` differs, as a clause for a message; None if it does not."""
         if clause := label_difference(self.labels, labels_of(problem, signed_sites(problem, targets))):
             return clause
-        for block, sums in self._evaluate(problem, np.arange(NUM_DRAWS), False):
-            if suspects := [draws for _, draws in self._misses(block, sums)]:
-                for again in self._evaluate(problem, np.unique(np.concatenate(suspects)), True):
-                    for clause, _ in self._misses(*again):
-                        return clause
+        for block in _blocks(problem, np.arange(NUM_DRAWS)):
+            arrays = self._arrays(problem, block)
+            for (name, path), values in arrays.items():
+                if path not in self.sums[name]:
+                    continue
+                stored, (sums, tolerance) = self.sums[name][path], _sums(values)
+                excess = np.abs(sums - stored[block % len(stored)]) - tolerance
+                if (excess > 0).any():
+                    # A chaotic recursion or a nearly singular matrix magnifies rounding errors as it does a
+                    # nudge.
+                    nudged = self._arrays(problem, block, NUDGE)[name, path]
+                    if (excess > 10 * np.linalg.norm(_finite(values) - _finite(nudged), axis=1)).any():
+                        return f"the {path} of site {name!r} has other values"
         return None
