@@ -93,4 +93,6 @@ def choose_quadrature(
         if has_quantile(fn):
             return _through_quantiles(fn, rows, count, shift)
     count = max(count, 16)
-    return Quadrature(fn.expand(rows).sample(as_key(key), (count,)).reshape(count, *rows, *fn.event_shape), 1 / count)
+    return Quadrature(
+        fn.expand(rows).sample(as_key(key), (count,)).reshape(count, *rows, *fn.event_shape), 1 / count
+    )

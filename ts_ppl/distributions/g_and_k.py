@@ -58,7 +58,7 @@ def _invert_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[ja
 
 
 class GAndK(Distribution):
-    """The law of ``a + b * (1 + 0.8 * tanh(g * z / 2)) * (1 + z**2) ** k * z`` for z ~ Normal(0, 1).
+    """The distribution of ``a + b * (1 + 0.8 * tanh(g * z / 2)) * (1 + z**2) ** k * z`` for z ~ Normal(0, 1).
 
     ``a`` is the median, ``b`` the scale, ``g`` the skewness and ``k`` the weight of the tails. The density
     and the CDF come from inverting that map, and can be differentiated in every parameter to any order.

@@ -58,16 +58,16 @@ def log_gamma(key: Any, concentration: Any, shape: tuple[int, ...]) -> jax.Array
     slope = jax.lax.rsqrt(9 * d)
 
     def attempt(state: tuple[Any, jax.Array]) -> tuple[Any, jax.Array]:
-        number, found = state
+        number, accepted = state
         words = jax.random.uniform(jax.random.fold_in(key, number), (2, *shape), jnp.float32, minval=2.0**-25)
         z = (2**0.5 * jax.lax.erf_inv(2 * words[0] - 1 + 2.0**-24)).astype(float)
         x = slope * z
         log_cube = 3 * jnp.log1p(x)
         # An entry whose concentration is NaN or infinite is accepted, as NaN, so that the loop ends.
         rejected = (x <= -1) | (jnp.log(words[1]) >= z * z / 2 + d * (log_cube - x * (3 + x * (3 + x))))
-        return number + 1, jnp.where(jnp.isposinf(found) & ~rejected, log_cube, found)
+        return number + 1, jnp.where(jnp.isposinf(accepted) & ~rejected, log_cube, accepted)
 
     start = (1, jnp.full(shape, jnp.inf))
-    found = jax.lax.while_loop(lambda state: jnp.isposinf(state[1]).any(), attempt, start)[1]
+    accepted = jax.lax.while_loop(lambda state: jnp.isposinf(state[1]).any(), attempt, start)[1]
     boost = jnp.log(open_uniform(jax.random.fold_in(key, 0), shape)) / concentration
-    return jnp.log(d) + found + jnp.where(concentration < 1, boost, 0.0)
+    return jnp.log(d) + accepted + jnp.where(concentration < 1, boost, 0.0)

@@ -16,7 +16,7 @@ from ts_ppl.model.sites import Site
 from ts_ppl.model.structure import Parameter, are_exchangeable, covariances, curves, parameters_at
 from ts_ppl.summaries.block import Block, Data
 from ts_ppl.summaries.regression.least_squares import span
-from ts_ppl.two_stage.appearance import apparent_domains, with_apparent_kind
+from ts_ppl.two_stage.empirical import empirical_domains, with_empirical_kind
 
 _NOISE_FIELDS = {"scale", "variance", "covariance_matrix", "scale_tril"}
 _NORMAL = (dist.Normal, dist.LogNormal, dist.MultivariateNormal)
@@ -88,7 +88,7 @@ def model_blocks(problem: Problem, targets: Sequence[str], draws: Callable[[], D
         if any(problem.sites[n].family is BlackBox or problem.sites[n].noisy for n in block.sites):
             blocks.append(_opaque(problem, block, draws()))
             continue
-        # A table of scalar draws with its own law in each cell, or with holes, is one long column.
+        # A table of scalar draws with a distribution for each cell, or with holes, is one long column.
         cells = len(block.sites) == 1 and len(first.shape) > 1 and first.sampled and not first.event_dim
         if block.kind != "plain" and not _plainly_iid(problem, block):
             block = _examined(problem, block, targets, draws())
@@ -126,18 +126,18 @@ def _complete_rows(problem: Problem, masks: Mapping[str, np.ndarray]) -> list[Bl
 
 def _opaque(problem: Problem, block: Block, draws: Data) -> Block:
     """A black box, or a site made of raw random numbers, shows its structure and support only in draws."""
-    own = {name: draws[name] for name in block.sites}
-    declared = {name: problem.domain(name) for name in own}
-    domains = apparent_domains(own, own) | {
+    sample = {name: draws[name] for name in block.sites}
+    declared = {name: problem.domain(name) for name in sample}
+    domains = empirical_domains(sample, sample) | {
         name: domain for name, domain in declared.items() if np.isfinite(domain.low).any() or domain.discrete
     }
-    block = _with_domain(block, domains, {name: problem.sites[name].shape for name in own})
+    block = _with_domain(block, domains, {name: problem.sites[name].shape for name in sample})
     boxes = problem.program.black_boxes
-    only = boxes.get(block.sites[0], []) if len(own) == 1 else []
+    only = boxes.get(block.sites[0], []) if len(sample) == 1 else []
     iid = bool(only) and all(box.has_iid_rows for box in only)
     if block.kind == "plain" or (iid and not problem.sites[block.sites[0]].scanned):
         return block
-    return with_apparent_kind(block, block.domain.to_real(block.read(own)))
+    return with_empirical_kind(block, block.domain.to_real(block.read(sample)))
 
 
 def _described(problem: Problem, block: Block) -> Block:
@@ -158,12 +158,12 @@ def _described(problem: Problem, block: Block) -> Block:
 
 def data_masks(problem: Problem) -> dict[str, np.ndarray]:
     """For each data site with hidden entries: which entries count."""
-    found = {
+    masks = {
         name: problem.observations[name].mask for name in problem.data_sites if problem.sites[name].sampled
     }
     return {
         name: np.broadcast_to(mask, problem.sites[name].shape)
-        for name, mask in found.items()
+        for name, mask in masks.items()
         if not mask.all()
     }
 
@@ -178,7 +178,7 @@ def _plainly_iid(problem: Problem, block: Block) -> bool:
 def _examined(
     problem: Problem, block: Block, targets: Sequence[str], draws: Data, cells: tuple[int, ...] | None = None
 ) -> Block:
-    """``block`` with its kind and design, from how the laws of its rows, or of its ``cells``, differ."""
+    """``block`` with its kind and design, from how the parameters of its rows, or of its ``cells``, differ."""
     size = sum(max(site.size, site.footprint) for site in problem.sites.values())
     draws = {name: values[: max(4, _PROBE_VALUES // size)] for name, values in draws.items()}
     rows = block.rows if block.keep is None else len(block.keep)
@@ -186,11 +186,11 @@ def _examined(
     by_row = [*block.sites, *(name for name in nuisance if problem.sites[name].shape[:1] == (rows,))]
     if not block.stacked and not cells and are_exchangeable(problem, draws, by_row):
         return block
-    # Holding the noise still leaves the part of each law that the covariates shape.
+    # Holding the noise still leaves the part of each distribution that the covariates shape.
     noise = [name for name in (*problem.data_sites, *nuisance) if problem.sites[name].sampled]
     still = {n: np.full_like(draws[n], np.sort(draws[n], axis=None)[draws[n].size // 2]) for n in noise}
     central = {n: _pulled_in(values) for n, values in draws.items() if n not in noise}
-    found: dict[str, list[np.ndarray]] = {}
+    by_role: dict[str, list[np.ndarray]] = {}
     for values in ({**draws, **still}, {**central, **still}):
         parameters = parameters_at(problem, values)
         by_site = [parameters[name] for name in by_row]
@@ -202,38 +202,40 @@ def _examined(
         for site_parameters in by_site:
             for name, matrix in curves(site_parameters, rows).items():
                 for role in _roles(name, block):
-                    found.setdefault(role, []).append(matrix if block.keep is None else matrix[block.keep])
+                    by_role.setdefault(role, []).append(matrix if block.keep is None else matrix[block.keep])
     sites = [problem.sites[name] for name in block.sites]
     ordered = any(s.scanned or s.event_dim == len(s.shape) > 0 for s in sites)
     linked = ordered or any(s.parents & set(noise) for s in sites)
     if block.stacked:
         linked = any(len(s.parents) != len(sites[0].parents) or s.parents != sites[0].parents for s in sites)
-        if not linked and not found and len({site.family for site in sites}) == 1:
+        if not linked and not by_role and len({site.family for site in sites}) == 1:
             return block
-    if cells and not linked and not found:
+    if cells and not linked and not by_role:
         return block
     block = replace(block, kind="series" if linked else "design")
-    if linked and "location" in found:
+    if linked and "location" in by_role:
         # A recursion's start-up leaves faint curves that are no design.
         spread = np.nanmedian(block.domain.to_real(block.read(draws)).std(-1))
-        if np.quantile(np.concatenate(found["location"], axis=1).std(0), 0.9) < 0.05 * spread:
-            del found["location"]
-    if "location" in found:
+        if np.quantile(np.concatenate(by_role["location"], axis=1).std(0), 0.9) < 0.05 * spread:
+            del by_role["location"]
+    if "location" in by_role:
         most = max(24, 2 * sum(problem.sites[name].size for name in targets))
-        block = replace(block, design=span(np.concatenate(found["location"], axis=1)[:, :2048], most)[:, 1:])
+        block = replace(
+            block, design=span(np.concatenate(by_role["location"], axis=1)[:, :2048], most)[:, 1:]
+        )
     if ordered and len(sites) == 1 and block.columns == 1 and block.keep is None:
         block = replace(block, covariance=covariances(parameters_at(problem, draws)[sites[0].name], rows))
-    if "noise" in found and not ordered:
-        log_scale = np.concatenate(found["noise"], axis=1)
+    if "noise" in by_role and not ordered:
+        log_scale = np.concatenate(by_role["noise"], axis=1)
         centred = log_scale - log_scale.mean(0)
         typical = np.median(centred, axis=1)
         block = replace(block, precision=np.exp(-2 * typical))
         # A random effect adds its variance to the known one, which bends the pattern.
         bent = np.column_stack([typical, typical**2]) if linked else log_scale[:, :2048]
         if linked or not np.allclose(centred, typical[:, None], atol=1e-6):
-            found.setdefault("shape", []).append(bent)
-    if "shape" in found and not ordered:
-        block = replace(block, dispersion=span(np.concatenate(found["shape"], axis=1)[:, :4096], 12)[:, 1:])
+            by_role.setdefault("shape", []).append(bent)
+    if "shape" in by_role and not ordered:
+        block = replace(block, dispersion=span(np.concatenate(by_role["shape"], axis=1)[:, :4096], 12)[:, 1:])
     return block
 
 
@@ -274,11 +276,11 @@ def recorded_blocks(sample: Data, data: Data) -> tuple[list[Block], dict[str, Do
     """Supports inferred from recorded ``data``, and blocks from a ``sample`` of them."""
     shapes, domains = (
         {name: values.shape[1:] for name, values in data.items()},
-        apparent_domains(sample, data),
+        empirical_domains(sample, data),
     )
     # With no model, only their numbered names tell the sites of a loop.
     groups = _groups(shapes, {}, lambda name: re.sub(r"\d+", "0", name))
     blocks = [_with_domain(block, domains, shapes) for block in groups]
     return [
-        b if b.kind == "plain" else with_apparent_kind(b, b.domain.to_real(b.read(sample))) for b in blocks
+        b if b.kind == "plain" else with_empirical_kind(b, b.domain.to_real(b.read(sample))) for b in blocks
     ], domains

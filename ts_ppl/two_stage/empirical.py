@@ -1,4 +1,4 @@
-"""What draws alone show of a site's support and of the structure of its rows, where no law tells."""
+"""What draws alone show of a site's support and of the structure of its rows, where no model tells."""
 
 from dataclasses import replace
 
@@ -9,7 +9,7 @@ from ts_ppl.summaries.block import Block, Data
 from ts_ppl.summaries.regression.least_squares import span
 
 
-def apparent_domains(sample: Data, data: Data) -> dict[str, Domain]:
+def empirical_domains(sample: Data, data: Data) -> dict[str, Domain]:
     domains = {}
     for name, values in data.items():
         finite = sample[name][np.isfinite(sample[name])]
@@ -22,7 +22,7 @@ def apparent_domains(sample: Data, data: Data) -> dict[str, Domain]:
     return domains
 
 
-def with_apparent_kind(block: Block, table: np.ndarray) -> Block:
+def with_empirical_kind(block: Block, table: np.ndarray) -> Block:
     """``block`` with the kind that rank tests on the data sets ``(data sets, columns, rows)`` suggest."""
     table = table[np.isfinite(table).all((1, 2))]
     count, _, rows = table.shape
@@ -41,13 +41,13 @@ def with_apparent_kind(block: Block, table: np.ndarray) -> Block:
         moments = np.concatenate([lagged, lagged**2, both.reshape(count, -1)[:, :2000]], axis=1)
         return moments, top
 
-    (own, own_top), (null, null_top) = evidence(table), evidence(shuffled)
-    gap = own - null
+    (seen, seen_top), (null, null_top) = evidence(table), evidence(shuffled)
+    gap = seen - null
     scores = np.abs(gap.mean(0)) / (gap.std(0) + 1e-12) * count**0.5
-    if scores.max() < 5.5 and own_top < 1.3 * null_top:
+    if scores.max() < 5.5 and seen_top < 1.3 * null_top:
         return block
-    # Rows that each have a law of their own may be unrelated features, which only the values themselves keep.
+    # Rows that differ in distribution may be unrelated features, which only the values themselves keep.
     block = replace(block, whole=bool(np.quantile(scores[-min(2000, 2 * block.columns * rows) :], 0.75) > 3))
     centred = table - table.mean(-1, keepdims=True)
     flat = centred.reshape(-1, rows)[:2048]
-    return replace(block, kind="series", design=span(flat.T, 16)[:, 1:] if own_top > 2 * null_top else None)
+    return replace(block, kind="series", design=span(flat.T, 16)[:, 1:] if seen_top > 2 * null_top else None)
