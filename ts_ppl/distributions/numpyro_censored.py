@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpyro.distributions as dist
 
 from ts_ppl._core.errors import ModelError
+from ts_ppl.distributions.precise import precise
 from ts_ppl.distributions.supports import Range, is_discrete
 from ts_ppl.distributions.tails import log1mexp, log_tails
 from ts_ppl.distributions.traced import TracedDistribution
@@ -106,7 +107,11 @@ def _has_tails(base: dist.Distribution) -> bool:
 
 
 def accurate(fn: dist.Distribution) -> dist.Distribution:
-    """``fn``, with an accurate ``log_prob`` if it is one of NumPyro's censored distributions."""
+    """``fn``, with an accurate ``log_prob`` where NumPyro's loses its digits."""
+    return precise(_with_accurate_tails(fn))
+
+
+def _with_accurate_tails(fn: dist.Distribution) -> dist.Distribution:
     inner = unwrap(fn)[0]
     if type(inner) not in _ACCURATE or (is_discrete(inner.base_dist) and not _has_tails(inner.base_dist)):
         return fn

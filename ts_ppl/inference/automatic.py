@@ -24,6 +24,9 @@ from ts_ppl.results.sample import Sample
 if TYPE_CHECKING:
     from ts_ppl.two_stage import Estimator
 
+# Up to so many parameters, so many rounds of weights without progress come before NUTS.
+_PATIENCE = ((4, 5), (20, 3), (MOST_SEARCHED, 1))
+
 
 def posterior(
     problem: Problem | Batch,
@@ -54,7 +57,7 @@ def posterior(
         }
         guess = near_estimate(density, members, usable, rng) if usable else None
         all_modes = modes_or_starts(density, members, rng, guess)
-        patience = 3 if density.dimension <= 20 else 1 if density.dimension <= MOST_SEARCHED else 0
+        patience = next((rounds for most, rounds in _PATIENCE if density.dimension <= most), 0)
         samples = AdaptiveSampler(problem, density, num_draws, patience).run(members, all_modes, rng)
         for member, modes, sample in zip(members, all_modes, samples, strict=True):
             if modes.possible and (sample is None or (sample.reason and modes.complete)):

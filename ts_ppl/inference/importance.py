@@ -32,7 +32,7 @@ from ts_ppl.inference.solver import (
 from ts_ppl.model.problem import Problem
 from ts_ppl.model.requirements import likelihood_refusal
 from ts_ppl.results.posterior import Posterior
-from ts_ppl.results.sample import Sample
+from ts_ppl.results.sample import Sample, gathered_angles
 
 DEFAULT_DRAWS = 4096
 _METHOD = "weighted"
@@ -40,6 +40,8 @@ _WORST_K = 0.7
 _LEAST_ESS = 100
 # Pareto k ignores the scale of the tail, so it can be large where no weight is over a few times the usual.
 _EVEN = 5
+_MANY = 1000  # data sets
+_TAIL_ROUNDS = 6
 
 
 def weighted(
@@ -115,7 +117,11 @@ def _samples(density: LogDensity, draws: _WeightedDraws, remedy: str, *, smooth:
             fault = f"A few draws carry too much of the weight (Pareto k is {k:.2f}, above {_WORST_K})."
         # Copies free the arrays of the whole run. Points that all the members share stay shared.
         points = draws.points[i].copy() if draws.points.strides[0] else draws.points[i]
-        arrays = points, draws.values[i].copy(), weights[i].copy()
+        arrays = (
+            points,
+            gathered_angles(draws.values[i], weights[i], density.angle_centres),
+            weights[i].copy(),
+        )
         diagnostics, reason = {"pareto_k": k, "largest_weight": largest}, _with_remedy(fault, remedy)
         sample = Sample(density, draws.members[i], _METHOD, *arrays, ess, diagnostics, reason)
         samples.append(sample if ess > 0 else None)
@@ -159,6 +165,7 @@ class AdaptiveSampler:
     ) -> list[Sample | None]:
         proposals = {i: StudentMixture.around(each) for i, each in enumerate(modes) if each.possible}
         best: list[Sample | None] = [None] * len(members)
+        sources = dict(proposals)  # of the best samples
         idle, dimension = np.zeros(len(members), int), self.density.dimension
         for number in range(4 * self.patience):
             if not proposals:
@@ -173,17 +180,51 @@ class AdaptiveSampler:
                     if sample is None:
                         continue
                     good = _is_good(sample, number)
-                    best[i] = sample if good or old is None or _supersedes(sample, old) else old
+                    if good or old is None or _supersedes(sample, old):
+                        best[i], sources[i] = sample, proposal
                     idle[i] = 0 if old is None or sample.ess > 1.2 * old.ess else idle[i] + 1
                     if not good and idle[i] < self.patience and np.abs(proposal.scales).max() < 1e100:
                         proposals[i] = proposal.adapted(draws.points[row], draws.log_weights[row])
+        for i, sample in enumerate(best):
+            if sample and not sample.reason and self._count <= _MANY:
+                best[i] = self._into_tails(sample, sources[i], rng)
         return [sample and self._judged(sample, each) for sample, each in zip(best, modes, strict=True)]
+
+    @np.errstate(all="ignore")
+    def _into_tails(self, sample: Sample, proposal: StudentMixture, rng: np.random.Generator) -> Sample:
+        """Where a variance rests on a few far draws, moves part of the proposal out to them, step by step."""
+        latest, members = sample, np.array([sample.member])
+        for number in range(_TAIL_ROUNDS):
+            if not (heavy := latest.moments.tail_share > 0.1).any():
+                break
+            squares = np.nan_to_num(
+                ((latest.values - latest.moments.mean) / latest.moments.sd)[:, heavy] ** 2
+            )
+            errors = np.linalg.norm(
+                latest.weights[:, None] * (squares - 1), axis=0
+            )  # of each variance, relative
+            if not errors.max() > (0.04 if number else 0.08):
+                break
+            tilt = 1 + squares @ (errors / errors.sum())
+            proposal = proposal.adapted(latest.points, np.log(latest.weights * tilt))
+            draws = self._draw(
+                members, [proposal], standard_draws(self._draws_in_round(4), self.density.dimension, rng)
+            )
+            if (fresh := _samples(self.density, draws, self.remedy, smooth=True)[0]) is None:
+                break
+            latest = fresh
+            if not latest.reason and latest.ess >= min(sample.ess, 8 * _LEAST_ESS):
+                sample = latest
+        return sample
+
+    @property
+    def _count(self) -> int:
+        return len(self.source) if isinstance(self.source, Batch) else 1
 
     def _draws_in_round(self, number: int) -> int:
         # In a small job most of the time goes on setting up, so more draws cost little.
-        count = len(self.source) if isinstance(self.source, Batch) else 1
         size = sum(site.size for site in self.density.problem.program.of_kind("data"))
-        halved = (count > 1000 or count * size > 2**18) and self.density.dimension <= 4
+        halved = (self._count > _MANY or self._count * size > 2**18) and self.density.dimension <= 4
         return self.num_draws or (DEFAULT_DRAWS // 2 if halved else DEFAULT_DRAWS) * 2 ** min(number // 2, 2)
 
     @np.errstate(all="ignore")
@@ -225,7 +266,7 @@ def _supersedes(new: Sample, old: Sample) -> bool:
     """Is the new round as good as the old one, or has it found mass that the old one missed?"""
     if (not new.reason, new.ess) >= (not old.reason, old.ess):
         return True
-    gap = np.abs(new.moments[0] - old.moments[0]) / old.moments[1]
+    gap = np.abs(new.moments.mean - old.moments.mean) / old.moments.sd
     return bool((gap > 4 * np.sqrt(1 / new.ess + 1 / old.ess)).any())
 
 

@@ -16,14 +16,14 @@ from ts_ppl._core.progress import progress
 from ts_ppl._core.seeds import Seed, as_key, generator, key_words
 from ts_ppl._core.threads import usable_cores
 from ts_ppl.batching.batch import Batch, Group
-from ts_ppl.inference.density import LogDensity, log_density
+from ts_ppl.inference.density import Coordinates, LogDensity, log_density
 from ts_ppl.inference.importance import prepare_sampling
 from ts_ppl.inference.search.modes import INCOMPLETE, SUBSTANTIAL, Modes, modes_or_starts
 from ts_ppl.inference.solver import MOST_DRAWS, Solver, require_room_for_draws, thinned_for
 from ts_ppl.model.problem import Problem
 from ts_ppl.model.program import Program
 from ts_ppl.results.posterior import Posterior
-from ts_ppl.results.sample import Sample
+from ts_ppl.results.sample import Sample, gathered_angles
 
 _METHOD = "NUTS"
 _WORST_R_HAT, _STUCK_R_HAT = 1.01, 1.1
@@ -93,6 +93,9 @@ class NutsSampler:
 
     def run(self, density: LogDensity, member: int, modes: Modes, rng: np.random.Generator) -> Sample:
         """One data set's chains, from the modes unless those mislead."""
+        density = replace(density, periodic=True)
+        maxima, starts = (each.in_turns(density.in_turns) for each in (modes.maxima, modes.starts))
+        modes = replace(modes, maxima=maxima, starts=starts)
         # The joint mode of a hierarchy may lie deep in a funnel's neck, and its scale then fits nowhere else.
         if modes.maxima.converged.any() and _is_hierarchical(density.problem.program):
             no_modes = replace(modes, maxima=modes.maxima[:0], log_masses=modes.log_masses[:0])
@@ -124,8 +127,9 @@ class NutsSampler:
 
     def _run_once(self, density: LogDensity, member: int, starts: list[_ChainStart]) -> Sample:
         inputs, tuning = density.group.inputs(member), (self.target_accept_prob, self.thinning)
-        with jax.enable_x64(True):  # compiled here, because NumPyro cannot trace in two threads at once
-            compiled = _chain.lower(density.group.program, self.chain, inputs, starts[0], tuning).compile()
+        model = density.group.program, density.coordinates
+        with jax.enable_x64(True):  # compiled here, once for all the threads
+            compiled = _chain.lower(model, self.chain, inputs, starts[0], tuning).compile()
 
         def run(start: _ChainStart) -> Any:
             with jax.enable_x64(True):
@@ -138,10 +142,11 @@ class NutsSampler:
                 bar.update()
         points, records = map(np.concatenate, zip(*chains, strict=True))
         values = density.with_values(np.array([member]), points[None])[1][0]
+        weights = np.full(len(points), 1 / len(points))
+        values = gathered_angles(values, weights, density.angle_centres)
         stats = dict(zip(_STATS, records.T, strict=True))
         ess, diagnostics = self._diagnose(values, stats)
         stats |= {"diverging": stats["diverging"] > 0, "n_steps": stats["n_steps"].astype(int)}
-        weights = np.full(len(points), 1 / len(points))
         return Sample(
             density, member, _METHOD, points, values, weights, ess, diagnostics, "", len(chains), stats
         )
@@ -200,15 +205,21 @@ def _chain_starts(
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _chain(
-    program: Program, options: _ChainOptions, inputs: Any, start: _ChainStart, tuning: tuple[float, int]
+    model: tuple[Program, Coordinates],
+    options: _ChainOptions,
+    inputs: Any,
+    start: _ChainStart,
+    tuning: tuple[float, int],
 ) -> tuple[Any, Any]:
     """One chain's points and ``_STATS``. ``tuning`` holds the target acceptance and the thinning."""
-    target_accept_prob, thinning = tuning
+    (program, coordinates), (target_accept_prob, thinning) = model, tuning
 
     def point(z: Any) -> Any:
         return start.origin + (start.scale @ z if start.scale.ndim == 2 else start.scale * z)
 
-    init_kernel, sample_kernel = hmc(lambda z: -log_density(program, inputs, point(z)), algo="NUTS")
+    init_kernel, sample_kernel = hmc(
+        lambda z: -log_density(program, inputs, point(z), True, coordinates), algo="NUTS"
+    )
     state = init_kernel(
         start.z,
         options.num_warmup,

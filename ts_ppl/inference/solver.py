@@ -164,8 +164,7 @@ def map_overlapped(
 ) -> Iterator[Item]:
     """The results of ``function`` on even runs of at most ``length`` of ``indices``, in order.
 
-    Threads keep the compiled code busy with one run while NumPy works on another. So ``function`` must not
-    trace a model, which NumPyro cannot do in two threads at once.
+    Threads keep the compiled code busy with one run while NumPy works on another.
     """
     count = -(-len(indices) // max(length, 1))
     if count == 1:

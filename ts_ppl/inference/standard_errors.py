@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ts_ppl._core.domain import Domain
 from ts_ppl._core.labels import entry_names, flatten
 from ts_ppl.inference.density import LogDensity
 from ts_ppl.inference.search.newton import Newton, Searches, derivatives
@@ -35,15 +36,17 @@ class _Irregularity(NamedTuple):
     at_edge: bool  # do the data leave the support beside it?
     rising: bool  # does the likelihood still rise?
     ambiguous: np.ndarray  # (entries,) those that have another value at an equally high maximum
+    limiting: np.ndarray  # (entries,) those that run off to an end of their range
 
 
 @np.errstate(all="ignore")
-def examine(likelihood: LogDensity, best: Searches, yardsticks: np.ndarray, every: Searches) -> list[Maximum]:
+def examine(likelihood: LogDensity, best: Searches, starts: Searches, every: Searches) -> list[Maximum]:
     """A Maximum for each of ``best``. ``every`` holds all the maxima that were reached.
 
-    ``yardsticks`` are the posterior's scales, which serve where the likelihood has none.
+    ``starts`` are where the searches began. Their scales are the posterior's, and serve where the likelihood
+    has none.
     """
-    count, dimension = best.points.shape
+    (count, dimension), yardsticks = best.points.shape, starts.scales
     flat, at_edge, rising = np.zeros((count, dimension), bool), np.zeros(count, bool), np.zeros(count, bool)
     # A curved ridge, or the plateau beside a bound, can pass for a strict maximum. It then curves differently
     # over a shorter step, or looks far wider than the posterior.
@@ -70,7 +73,10 @@ def examine(likelihood: LogDensity, best: Searches, yardsticks: np.ndarray, ever
         for fields in zip(best.members, best.points, best.scales, values, jacobians, sd, strict=True)
     ]
     for i in np.flatnonzero(at_edge | rising | flat.any(1) | ambiguous.any(1)).tolist():
-        maxima[i] = _explained(maxima[i], _Irregularity(flat[i], at_edge[i], rising[i], ambiguous[i]))
+        limiting = _limiting(maxima[i], starts.points[i]) if flat[i].any() else np.zeros_like(ambiguous[i])
+        maxima[i] = _explained(
+            maxima[i], _Irregularity(flat[i], at_edge[i], rising[i], ambiguous[i], limiting)
+        )
     return maxima
 
 
@@ -135,6 +141,20 @@ def _ambiguous(
     return ambiguous
 
 
+def _limiting(maximum: Maximum, start: np.ndarray) -> np.ndarray:
+    """The entries that follow a coordinate along which the likelihood falls on one side only."""
+    travelled = maximum.point - start
+    onwards = np.diag(np.where(travelled < 0, -1.0, 1.0))
+    back = np.abs(travelled) + 3
+    points = maximum.point + np.concatenate([0 * onwards[:1], 3 * onwards, -back * onwards])
+    log_likelihoods, values = (
+        a[0] for a in maximum.likelihood.with_values(np.array([maximum.member]), points[None])
+    )
+    ahead, behind = (log_likelihoods[0] - log_likelihoods[1:]).reshape(2, -1)
+    level = (np.abs(ahead) < 1e-4) & (behind > 1e-4)
+    return (np.abs(values[1 : 1 + len(start)][level] / values[0]) > 2).any(0)
+
+
 def _explained(maximum: Maximum, irregularity: _Irregularity) -> Maximum:
     """The maximum with the reason why it is atypical, and without the standard errors that do not exist."""
     problem, values, sd = maximum.likelihood.problem, maximum.values, maximum.sd.copy()
@@ -156,7 +176,14 @@ def _explained(maximum: Maximum, irregularity: _Irregularity) -> Maximum:
         span = np.where(np.isfinite(high - low), high - low, 1.0)
         at_bound = (np.minimum(values - low, high - values) < 1e-5 * span) & (unidentified | (sd == 0))
         sd[unidentified], sd[at_bound] = np.inf, np.nan
-        if at_bound.any():
+        if (infinite := irregularity.limiting & unidentified & ~at_bound).any():
+            sd[infinite] = np.nan
+            reason = (
+                f"The maximum is on the boundary for {_named(problem, at_bound | infinite)}: the likelihood "
+                "rises to a limit, so the estimate is infinite or at a bound, and has no standard error. Use "
+                "the limiting model, or ts.posterior."
+            )
+        elif at_bound.any():
             reason = (
                 f"The maximum is on the boundary of the prior's support for {_named(problem, at_bound)}, so "
                 "no standard error applies there. Widen the prior if it is too narrow, or use ts.posterior."
@@ -180,6 +207,7 @@ def _bounds(problem: Problem) -> list[np.ndarray]:
     """The lower and the upper bound of each entry of the targets."""
     shapes = target_shapes(problem)
     domains = {name: problem.domain(name) for name in shapes}
+    domains |= {name: Domain() for name, domain in domains.items() if domain.circular}
     return [
         flatten({name: np.broadcast_to(getattr(domains[name], end), shapes[name]) for name in shapes}, shapes)
         for end in ("low", "high")

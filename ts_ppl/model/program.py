@@ -16,7 +16,8 @@ from ts_ppl._jax.identity import is_opaque
 from ts_ppl.distributions.black_box import BlackBox, boxes_in
 from ts_ppl.distributions.inspection import hides_code
 from ts_ppl.distributions.numpyro_censored import accurate
-from ts_ppl.distributions.supports import bijection, is_circular, is_discrete
+from ts_ppl.distributions.precise import FROM_UNCONSTRAINED, log_shares
+from ts_ppl.distributions.supports import bijection, is_circular, is_discrete, joint_constraint
 from ts_ppl.distributions.traced import TracedDistribution
 from ts_ppl.distributions.wrapping import unwrap
 from ts_ppl.model.enumeration import Enumeration, StateTable
@@ -210,7 +211,7 @@ class Program:
         log_prior = log_likelihood = jnp.zeros(())
         for site in continuous:
             if site.name not in summed:
-                log_prior += _terms(site, trace[site.name], free).sum()
+                log_prior += _prior_terms(site, trace[site.name], free).sum()
         pointwise = {}
         for site in self.of_kind("data", "factor"):
             if table and site.name in summed:
@@ -257,10 +258,23 @@ def _terms(site: Site, message: Message, free: Collection[str]) -> Any:
     return site_log_prob(message, site.name not in free)
 
 
+def _prior_terms(site: Site, message: Message, free: Arrays) -> Any:
+    """From the unconstrained value if possible, since the value itself may have rounded onto a bound."""
+    form = FROM_UNCONSTRAINED.get(type(message["base"]))
+    if form is None or site.name not in free or site.masked or site.scaled or site.scanned:
+        return _terms(site, message, free)
+    return form(message["base"], free[site.name])
+
+
 def log_jacobian(trace: Trace, free: Arrays) -> Any:
     """Of the map from the unconstrained values ``free`` to those sites' values in ``trace``."""
-    terms = (bijection(trace[n]["fn"]).log_abs_det_jacobian(u, trace[n]["value"]) for n, u in free.items())
-    return sum(map(jnp.sum, terms), jnp.zeros(()))
+
+    def terms(message: Message, unconstrained: Any) -> Any:
+        if joint_constraint(message["fn"]) == "simplex":  # a share may have rounded to zero
+            return log_shares(unconstrained)
+        return bijection(message["fn"]).log_abs_det_jacobian(unconstrained, message["value"])
+
+    return sum((jnp.sum(terms(trace[name], each)) for name, each in free.items()), jnp.zeros(()))
 
 
 def _or_impossible(log_density: Any) -> Any:

@@ -56,7 +56,7 @@ class Decision:
 
     def best(self, sample: Sample, rng: np.random.Generator) -> np.ndarray:
         """The flat estimate, inside the support."""
-        (mean, sd), weights = sample.moments, sample.weights
+        (mean, sd, _), weights = sample.moments, sample.weights
         values = np.where(weights[:, None] > 0, sample.values, sample.values[weights.argmax()])
         risk = _ExpectedLoss(self.loss, values, weights)
         with jax.enable_x64(True):

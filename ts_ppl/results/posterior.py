@@ -56,7 +56,7 @@ class Posterior(Printable):
     @cached_property
     def mmse(self) -> dict[str, np.ndarray]:
         """The posterior mean, which has the least mean squared error."""
-        return self._by_site(lambda sample: sample.moments[0])
+        return self._by_site(lambda sample: sample.moments.mean)
 
     @cached_property
     def mmae(self) -> dict[str, np.ndarray]:
@@ -65,7 +65,12 @@ class Posterior(Printable):
 
     @cached_property
     def sd(self) -> dict[str, np.ndarray]:
-        return self._by_site(lambda sample: sample.moments[1])
+        return self._by_site(lambda sample: sample.moments.sd)
+
+    @cached_property
+    def heavy_tailed(self) -> dict[str, np.ndarray]:
+        """For each entry: do the mean and the sd rest on a far tail? The true ones may be far larger."""
+        return {name: marks == 1 for name, marks in self._by_site(lambda s: s.moments.heavy_tailed).items()}
 
     @cached_property
     def ess(self) -> Any:
@@ -184,4 +189,10 @@ class Posterior(Printable):
 
     def _printout(self) -> Printout:
         table = self.to_pandas()
-        return Printout(self._heading(), table.iloc[:, :-3] if self.labels is None else table)
+        heading = self._heading()
+        if heavy := [repr(name) for name, marks in self.heavy_tailed.items() if marks.any()]:
+            heading += (
+                f"\nThe mean and the sd of {', '.join(heavy)} rest on a heavy tail"
+                f"{'' if self.labels is None else ' in some data sets'}. Use the median and the interval."
+            )
+        return Printout(heading, table.iloc[:, :-3] if self.labels is None else table)

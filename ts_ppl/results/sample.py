@@ -1,18 +1,58 @@
 """One data set's weighted draws, with their summaries and diagnostics."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
-from typing import Protocol
+from statistics import NormalDist
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from ts_ppl._core.domain import nearest_turn
 from ts_ppl._core.labels import Shapes
 from ts_ppl.batching.batch import Group
 from ts_ppl.model.problem import Problem
 
-# The usual intervals are worked out from all the draws before any are dropped.
-_PROBS = (0.0, 0.5, 0.68, 0.8, 0.89, 0.9, 0.94, 0.95, 0.98, 0.99)
-_LEVELS = sorted({round((1 + sign * prob) / 2, 12) for prob in _PROBS for sign in (-1, 1)})
+# Before draws are dropped, quantiles are worked out from all of them: those of the usual intervals, and
+# others at even steps of the normal score, between which the rest are interpolated.
+_PROBS = (0.0, 0.5, 0.68, 0.8, 0.89, 0.9, 0.94, 0.95, 0.98, 0.99, 0.998, 0.999)
+_NORMAL = NormalDist()
+_LEVELS = np.unique(
+    np.round(
+        [(1 + sign * prob) / 2 for prob in _PROBS for sign in (-1, 1)]
+        + [_NORMAL.cdf(score) for score in (-7, *np.linspace(-4.5, 4.5, 37), 7)],
+        12,
+    )
+)
+_SCORES = np.array([_NORMAL.inv_cdf(level) for level in _LEVELS])
+_FAR = 4  # sds from the mean
+
+
+class Moments(NamedTuple):
+    """Of each entry."""
+
+    mean: np.ndarray
+    sd: np.ndarray
+    tail_share: np.ndarray  # of the variance, from far draws: 0.001 if normal, and 0.17 if exponential
+
+    @property
+    def heavy_tailed(self) -> np.ndarray:
+        return self.tail_share > 1 / 3
+
+
+def gathered_angles(values: np.ndarray, weights: np.ndarray, centres: Mapping[int, float]) -> np.ndarray:
+    """A copy of ``values`` (S, entries) in which each angle's draws lie around their mean direction.
+
+    So the usual summaries hold for them. ``centres`` has the middle of each angle's support, by entry. The
+    mean lies in the support, but draws and intervals may run past its ends.
+    """
+    values = values.copy()
+    for entry, centre in centres.items():
+        angles = np.nan_to_num(values[:, entry])
+        angles = nearest_turn(angles, np.angle(weights @ np.exp(1j * angles)))
+        mean = weights @ angles
+        values[:, entry] = angles + (nearest_turn(mean, centre) - mean)
+    return values
 
 
 def target_shapes(problem: Problem) -> Shapes:
@@ -59,19 +99,19 @@ class Sample:
     reason: str = ""
     chains: int = 0
     stats: dict[str, np.ndarray] = field(default_factory=dict)
-    stored_quantiles: dict[float, np.ndarray] = field(
-        default_factory=dict
-    )  # by level, from before any thinning
+    stored_quantiles: np.ndarray | None = None  # (levels, entries), from before any thinning
 
     @cached_property
-    def moments(self) -> tuple[np.ndarray, np.ndarray]:
-        """The mean and the standard deviation of each entry."""
+    def moments(self) -> Moments:
         # Impossible draws may hold NaN, and centring keeps the digits of values such as 1e9 + x.
         (columns, weights), origin = self._with_weight(), self.values[self.weights.argmax()]
         with np.errstate(all="ignore"):
             centred = columns - origin[:, None]
             shift = centred @ weights
-            return origin + shift, np.sqrt((centred - shift[:, None]) ** 2 @ weights)
+            squares = (centred - shift[:, None]) ** 2
+            variance = squares @ weights
+            far = (squares * (squares > _FAR**2 * variance[:, None])) @ weights
+            return Moments(origin + shift, np.sqrt(variance), np.where(variance == np.inf, 1, far / variance))
 
     def _with_weight(self) -> tuple[np.ndarray, np.ndarray]:
         """The draws that have weight, as (entries, S), and their weights."""
@@ -84,10 +124,13 @@ class Sample:
 
     def quantiles(self, levels: list[float]) -> np.ndarray:
         """For each level and entry, the least draw at which the cumulative weight reaches the level."""
-        levels = [round(level, 12) for level in levels]
-        if all(level in self.stored_quantiles for level in levels):
-            return np.stack([self.stored_quantiles[level] for level in levels])
-        return self._quantiles(np.array(levels))
+        if self.stored_quantiles is None:
+            return self._quantiles(np.round(levels, 12))
+        scores = [_NORMAL.inv_cdf(min(max(round(level, 12), 1e-12), 1 - 1e-12)) for level in levels]
+        shares, below = np.modf(np.interp(scores, _SCORES, np.arange(len(_SCORES))))
+        low, high = self.stored_quantiles[[below.astype(int), np.ceil(below + shares).astype(int)]]
+        with np.errstate(invalid="ignore"):
+            return np.where(high > low, low + shares[:, None] * (high - low), low)
 
     def _quantiles(self, levels: np.ndarray) -> np.ndarray:
         columns, weights = self._with_weight()
@@ -116,7 +159,7 @@ class Sample:
         return order.repeat(np.diff((reached * (count / reached[-1]) + 0.5).astype(int), prepend=0))
 
     def thinned(self, count: int) -> "Sample":
-        """At most ``count`` draws, with the moments and the usual quantiles of all of them."""
+        """At most ``count`` draws, with the moments and the quantiles of all of them."""
         if count >= len(self.weights):
             return self
         count -= count % max(self.chains, 1)
@@ -127,7 +170,7 @@ class Sample:
             values=self.values.take(kept, 0),
             weights=np.broadcast_to(1 / count, count),
             stats={name: record[kept] for name, record in self.stats.items()},
-            stored_quantiles=dict(zip(_LEVELS, self._quantiles(np.array(_LEVELS)), strict=True)),
+            stored_quantiles=self._quantiles(_LEVELS),
         )
         vars(thin)["moments"] = self.moments
         return thin

@@ -149,7 +149,7 @@ def _distinct(ends: Searches) -> tuple[Searches, np.ndarray]:
 
 @dataclass(frozen=True, eq=False)
 class _SearchRound:
-    """Searches from ``count`` of ``draws`` prior draws for each data set, and one beyond any valley.
+    """Searches from ``count`` of ``draws`` prior draws for each data set, and from beyond any valley.
 
     The searches of one data set lie side by side in each ``Searches``.
     """
@@ -167,13 +167,11 @@ class _SearchRound:
         ends = Newton(hopeless=2 * _NEGLIGIBLE, merging=self.merging).maximise(density, starts)
 
         highest = np.where(ends.converged, ends.log_densities, -np.inf).reshape(-1, count).argmax(1)
-        beyond = ends[rows * count + highest]
-        beyond.log_densities[:] = -np.inf
-        if density.dimension <= MOST_EVOLVED:
-            beyond.points, beyond.log_densities = past_valleys(density, beyond, spread)
-        beyond = Newton(hopeless=2 * _NEGLIGIBLE).maximise(density, beyond)
-        order = np.argsort(np.concatenate([rows.repeat(count), rows]), kind="stable")
-        ends, width = Searches.join([ends, beyond])[order], count + 1
+        best = ends[rows * count + highest]
+        further = past_valleys(density, best, spread) if density.dimension <= MOST_EVOLVED else []
+        further = [Newton(hopeless=2 * _NEGLIGIBLE).maximise(density, each) for each in further]
+        order = np.argsort(np.concatenate([rows.repeat(count), *[rows] * len(further)]), kind="stable")
+        ends, width = Searches.join([ends, *further])[order], count + len(further)
 
         kept = self._finish_stalled(ends, starts.scales[::count], width)
         ends.scales[kept] = _widened_scales(density, ends[kept])

@@ -47,6 +47,14 @@ class Searches:
         """Points (P, M, dimension) at ``offsets`` (M, dimension) from each, in local standard deviations."""
         return self.points[:, None] + offsets @ self.scales.mT
 
+    def in_turns(self, angles: np.ndarray) -> "Searches":
+        """The same states, for a density in which the coordinates that ``angles`` marks are periodic."""
+        result, turns = self.copy(), (1 + np.tanh(self.points[:, angles] / 2)) / 2
+        slopes = np.maximum(turns * (1 - turns), 1e-6)
+        result.points[:, angles] = turns
+        result.scales[:, angles] *= slopes[..., None] if self.scales.ndim == 3 else slopes
+        return result
+
     @property
     def resolved(self) -> np.ndarray:
         """Is each scale finite, and wider in every direction than the rounding of its point?"""
