@@ -144,6 +144,11 @@ def pruned(traced: ClosedJaxpr) -> ClosedJaxpr:
     return ClosedJaxpr(live, list(itertools.compress(traced.consts, used)))
 
 
+def used_inputs(traced: ClosedJaxpr) -> list[bool]:
+    """For each input, whether some output needs it."""
+    return dce_jaxpr_consts(traced.jaxpr, [True] * len(traced.jaxpr.outvars))[2]
+
+
 def rewrite(value: Any, replacement: Callable[[JaxprEqn], Callable[..., Any] | None]) -> Any:
     """A jaxpr in which, at any depth, each equation with a ``replacement`` calls that function instead."""
     if type(value) is tuple:

@@ -14,13 +14,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr
-from jax.interpreters.partial_eval import dce_jaxpr_consts
 
 from ts_ppl._core.arrays import padded_rows
 from ts_ppl._jax.callbacks import with_exact_callbacks
 from ts_ppl._jax.devices import has_accelerator
-from ts_ppl._jax.jaxprs import largest_array, uses
+from ts_ppl._jax.jaxprs import largest_array, pruned, used_inputs, uses
 from ts_ppl._jax.vectorise import map_points
 from ts_ppl.batching.batch import Group
 from ts_ppl.model.program import Program
@@ -113,8 +111,7 @@ def _compiled(task: PointFunction, program: Program, varying: tuple[str, ...], w
     of_point = jax.jit(lambda fixed, inputs, x: task.function(program, fixed | inputs, x, *task.options))
     traced = jax.make_jaxpr(of_point)(fixed, types, jax.ShapeDtypeStruct((width,), float))
     # NumPyro's checks of its arguments are traced too, though nothing reads them.
-    used = dce_jaxpr_consts(traced.jaxpr, [True])[2][len(fixed) : -1]
-    traced = ClosedJaxpr(dce_jaxpr_consts(traced.jaxpr, [True], instantiate=True)[0], traced.consts)
+    used, traced = used_inputs(traced)[len(fixed) : -1], pruned(traced)
     reads = tuple(path for path, is_used in zip(sorted(types), used, strict=True) if is_used)
     unread = {path: np.zeros(kind.shape, kind.dtype) for path, kind in types.items() if path not in reads}
     size, outputs = largest_array(traced), traced.out_avals[0].size

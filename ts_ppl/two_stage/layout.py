@@ -178,7 +178,7 @@ def _plainly_iid(problem: Problem, block: Block) -> bool:
 def _examined(
     problem: Problem, block: Block, targets: Sequence[str], draws: Data, cells: tuple[int, ...] | None = None
 ) -> Block:
-    """``block`` with its kind and design, from how the parameters of its rows, or of its ``cells``, differ."""
+    """``block`` with its kind and design, from how the parameters of its rows or ``cells`` differ."""
     size = sum(max(site.size, site.footprint) for site in problem.sites.values())
     draws = {name: values[: max(4, _PROBE_VALUES // size)] for name, values in draws.items()}
     rows = block.rows if block.keep is None else len(block.keep)
