@@ -16,9 +16,16 @@ def as_numbers(value: Any) -> np.ndarray | None:
     try:
         array = np.asarray(value)
         if array.dtype == object and array.ndim and not any(isinstance(v, str | bytes) for v in array.flat):
-            array = np.where(pd.isna(array), np.nan, array).astype(float)
+            if (kind := pd.api.types.infer_dtype(array.ravel())).startswith(("timedelta", "datetime")):
+                return None
+            missing = pd.isna(array)
+            array = np.where(missing, np.nan, array).astype(
+                bool if kind == "boolean" and not missing.any() else float
+            )
     except (TypeError, ValueError):
         return None
+    if array.dtype == np.uint64 and array.size and array.max() >= 2**63:
+        return array.astype(np.float64)
     dtype = {"b": bool, "i": np.int64, "u": np.int64, "f": np.float64}.get(array.dtype.kind)
     return None if dtype is None else array.astype(dtype, copy=False)
 

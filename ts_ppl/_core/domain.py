@@ -10,6 +10,7 @@ from ts_ppl._core.errors import DataError
 
 _TINY = np.finfo(float).tiny
 _EPS = np.finfo(float).eps
+_SUM_TOLERANCE = 1e-5
 TURN = 2 * np.pi
 
 
@@ -52,7 +53,7 @@ class Domain:
         if self.discrete and values.dtype.kind == "f":
             inside &= values == np.floor(values)
         if self.joint == "simplex":
-            inside &= np.abs(values.sum(-1, keepdims=True) - 1) < 1e-5
+            inside &= np.abs(values.sum(-1, keepdims=True) - 1) < _SUM_TOLERANCE
         return inside
 
     def require(self, site: str, values: np.ndarray, mask: np.ndarray | bool = True) -> None:
@@ -63,6 +64,8 @@ class Domain:
         if (missing := bad & ~np.isfinite(values)).any():
             bad, cause = missing, "NaN or infinite"
             remedy = "Drop them, or hide them from the model with a mask."
+        elif self.joint == "simplex":
+            raise DataError(f"Site {site!r}: {_not_shares(values, bad.any(-1))}")
         else:
             cause = f"outside its support, {self}"
             remedy = "Correct or drop them, or choose a distribution that can produce them."
@@ -105,6 +108,22 @@ class Domain:
         high = np.nextafter(self.high, -np.inf) - _TINY if self.open_high else self.high
         values = np.clip(self.wrap(values), low, high)
         return _JOINT[self.joint](values) if self.joint else values
+
+
+def _not_shares(values: np.ndarray, bad: np.ndarray) -> str:
+    """How many rows are ``bad``, and why the first is."""
+    first = tuple(int(i) for i in np.argwhere(bad)[0])
+    row, where = values[first], f"row {first[0] if len(first) == 1 else first}" if first else "it"
+    if row.min() < 0:
+        fault = f"has the negative share {row.min():g} in column {row.argmin()}. Correct or drop it."
+    elif abs(row.sum() - 1) >= _SUM_TOLERANCE:
+        fault = f"sums to {row.sum():.7g}, not 1. Divide each row by its sum."
+    else:
+        fault = (
+            f"has a zero share in column {row.argmin()}, where a Dirichlet has no density. Replace zeros by "
+            "a small share and rescale the row, or model the counts with dist.DirichletMultinomial."
+        )
+    return f"{int(bad.sum())} of {bad.size} rows are outside its support, the simplex: {where} {fault}"
 
 
 def _unit_rows(values: np.ndarray) -> np.ndarray:

@@ -21,7 +21,7 @@ _LIBRARIES = sys.stdlib_module_names - {"__main__"} | {"jax", "numpy", "numpyro"
 _DEPTH, _MOST_ITEMS = 12, 10_000
 
 
-def _is_library(module: str | None) -> bool:
+def is_library(module: str | None) -> bool:
     return (module or "").partition(".")[0] in _LIBRARIES
 
 
@@ -35,7 +35,7 @@ def _global_names(code: CodeType) -> Iterator[str]:
 def _function_parts(function: FunctionType) -> tuple[dict[str, Any], Callable[[dict[str, Any]], Any]]:
     cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
     enclosed = {name: cell.cell_contents for name, cell in cells.items() if cell != CellType()}
-    names = () if _is_library(function.__globals__.get("__name__")) else _global_names(function.__code__)
+    names = () if is_library(function.__globals__.get("__name__")) else _global_names(function.__code__)
     read = {name: function.__globals__[name] for name in names if name in function.__globals__}
     defaults = {"<defaults>": function.__defaults__, "<keywords>": function.__kwdefaults__}
 
@@ -63,7 +63,7 @@ def _parts(value: Any) -> tuple[dict[Any, Any], Callable[[dict[Any, Any]], Any]]
         parts = {"<code>": value.func, "<defaults>": value.args, "<keywords>": value.keywords}
         return parts, lambda new: functools.partial(new["<code>"], *new["<defaults>"], **new["<keywords>"])
     holds_values = callable(value) or isinstance(value, SimpleNamespace) or dataclasses.is_dataclass(value)
-    if isinstance(value, type | ModuleType) or (_is_library(type(value).__module__) and not holds_values):
+    if isinstance(value, type | ModuleType) or (is_library(type(value).__module__) and not holds_values):
         return {}, dict
     shared = {name: part for name, part in vars(type(value)).items() if hasattr(part, "__array__")}
     slots = [name for name, part in vars(type(value)).items() if isinstance(part, MemberDescriptorType)]

@@ -3,12 +3,14 @@
 Each takes the name that the user knows the value by, so that the message says what to change.
 """
 
+import contextlib
 import functools
 from collections.abc import Collection
 from numbers import Integral
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import proclimits
 import psutil
 
@@ -55,10 +57,26 @@ def require_choice(name: str, value: Any, choices: Collection[str | None], *, ot
         raise ValueError(f"{name} must be {', '.join(others)} or {last}, not {value!r}.")
 
 
+def require_no_times(name: str, values: Any) -> None:
+    """Refuse durations and dates with a ``DataError``: as numbers they would have an arbitrary unit."""
+    columns = [c for _, c in values.items()] if isinstance(values, pd.DataFrame) else [values]
+    for column in columns:
+        with contextlib.suppress(TypeError, ValueError):  # it is no array
+            if pd.api.types.infer_dtype(np.ravel(column)).startswith(("timedelta", "date", "period")):
+                break
+    else:
+        return
+    raise DataError(
+        f"{name} holds durations or dates, not numbers. Choose a unit, as in "
+        "durations / pd.Timedelta(hours=1) or (dates - start) / pd.Timedelta(days=1)."
+    )
+
+
 def require_finite_array(name: str, values: Any) -> np.ndarray:
     """A float64 copy of ``values``, refused with a ``DataError`` unless all are real and finite."""
     array = as_numbers(values)
     if array is None:
+        require_no_times(name, values)
         raise DataError(
             f"{name} is not an array of real numbers. Pass numbers only, in rows of equal length and "
             "without missing values."

@@ -10,10 +10,12 @@ import numpy as np
 import pandas as pd
 
 from ts_ppl._core.errors import DataError, ReliabilityWarning
+from ts_ppl._core.limits import require_no_times
+from ts_ppl.batching.by_label import labelled_member, labels_matter
 from ts_ppl.batching.columns import like
 from ts_ppl.batching.group import Group
 from ts_ppl.batching.grouping import Grouping
-from ts_ppl.batching.tables import aligned, split
+from ts_ppl.batching.tables import aligned, entry, split
 from ts_ppl.model.problem import Problem
 
 __all__ = ["Batch", "Group", "aligned", "as_batch", "split", "warn_invalid"]
@@ -44,8 +46,12 @@ class Batch:
         known = list(problem.arguments.named)
         if unknown := [name for name in arguments if name not in known] or not arguments:
             what = f"The model has no argument {unknown[0]!r}." if arguments else "No argument was named."  # type: ignore[index]
-            raise DataError(f"{what} batch() takes the model's member arguments by name: {known}.")
-        return cls(problem, *aligned(arguments))
+            raise DataError(f"{what} batch() takes the model's arguments by name: {known}.")
+        labels, split_arguments = aligned(arguments)
+        for name, values in split_arguments.items():
+            if isinstance(bound := problem.arguments.named[name], np.ndarray) and bound.dtype.kind in "biuf":
+                require_no_times(f"Argument {name}", values[0])
+        return cls(problem, labels, split_arguments)
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -56,10 +62,13 @@ class Batch:
     def member(self, i: int, *, check: bool = True) -> Problem:
         """The problem for the data set at position ``i``."""
         bound = self.problem.arguments
-        member = {name: like(bound.named[name], values[i]) for name, values in self.arguments.items()}
+        if self._by_label:
+            member = labelled_member(bound, self.arguments, i)
+        else:
+            member = {name: like(bound.named[name], entry(v, i)) for name, v in self.arguments.items()}
         self.problem.require_unchanged()
         read = Problem.bind if check else Problem.read
-        return read(self.problem.simulator, bound.with_named(bound.named | member))
+        return read(self.problem.simulator, bound.with_values(member))
 
     @property
     def groups(self) -> list[Group]:
@@ -71,8 +80,12 @@ class Batch:
         return self._grouping.invalid
 
     @functools.cached_property
+    def _by_label(self) -> bool:
+        return labels_matter(self.problem, self.arguments)
+
+    @functools.cached_property
     def _grouping(self) -> Grouping:
-        return Grouping(self.problem, self.arguments, len(self))
+        return Grouping(self.problem, self.arguments, len(self), self._by_label)
 
 
 def as_batch(source: Problem | Batch) -> tuple[Problem, list[Group], pd.Index | None, dict[int, str]]:

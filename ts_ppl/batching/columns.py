@@ -8,9 +8,10 @@ import numpy as np
 import pandas as pd
 
 from ts_ppl._core.arrays import as_numbers
-from ts_ppl._core.limits import require_memory
+from ts_ppl._core.limits import require_memory, require_no_times
 from ts_ppl.batching.stand_ins import SELECTIONS, Recipe, follow
-from ts_ppl.batching.tables import Tables
+from ts_ppl.batching.tables import Tables, entry
+from ts_ppl.model.labelled import pandas_copy
 from ts_ppl.model.problem import Problem
 
 # By path: a stacked array, or a list of arrays and of whatever is not numeric.
@@ -23,9 +24,11 @@ def like(bound: Any, value: Any) -> Any:
     if isinstance(bound, np.ndarray) and isinstance(value, pd.DataFrame):
         value = value.iloc[:, 0] if bound.ndim == 1 == value.shape[1] else value
     elif isinstance(bound, pd.Series) and isinstance(value, np.ndarray | list) and np.ndim(value) == 1:
-        return pd.Series(value, name=bound.name)
+        return pandas_copy(
+            pd.Series(value, bound.index if len(value) == len(bound) else None, name=bound.name)
+        )
     elif isinstance(bound, pd.Series | pd.DataFrame):
-        return value
+        return pandas_copy(value) if isinstance(value, pd.Series) else value
     elif isinstance(bound, int | np.integer) and isinstance(value, np.number | np.bool_ | int | float):
         kind = bool if isinstance(bound, bool) else int
         return kind(value) if np.isfinite(value) and kind(value) == value else value
@@ -40,7 +43,11 @@ def like(bound: Any, value: Any) -> Any:
 def _typed(bound: Any, values: list[Any]) -> list[Any]:
     """The arrays with one type, the bound argument's if they allow it. One with NaN has to stay as it is."""
     kinds = {value.dtype for value in values if isinstance(value, np.ndarray)}
-    if not kinds or not isinstance(bound, np.ndarray) or kinds == {bound.dtype} or np.dtype(object) in kinds:
+    if (
+        not isinstance(bound, np.ndarray)
+        or kinds <= {bound.dtype}
+        or any(k.kind not in "biuf" for k in kinds)
+    ):
         return values
     if bound.dtype.kind == "f":
         return [value.astype(float) if isinstance(value, np.ndarray) else value for value in values]
@@ -56,6 +63,8 @@ def _typed(bound: Any, values: list[Any]) -> list[Any]:
 
 
 def _columns(path: str, bound: Any, values: Sequence[Any]) -> Iterator[tuple[str, Any]]:
+    if isinstance(bound, np.ndarray | int) and getattr(bound, "dtype", np.dtype(int)).kind in "biuf":
+        require_no_times(f"Argument {path}", values[0])
     if type(bound) is dict and all(
         isinstance(v, pd.DataFrame) for v in ([] if isinstance(values, Tables) else values)
     ):
@@ -79,7 +88,8 @@ def _columns(path: str, bound: Any, values: Sequence[Any]) -> Iterator[tuple[str
             values = _typed(bound, [values if bound.dtype.kind == "f" else as_numbers(values)])[0]
         yield path, values
     else:
-        yield path, _typed(bound, [like(bound, value) for value in values])
+        entries = (entry(values, i) for i in range(len(values))) if isinstance(bound, pd.Series) else values
+        yield path, _typed(bound, [like(bound, value) for value in entries])
 
 
 def _selection(recipe: Recipe, arrays: Mapping[str, Any]) -> np.ndarray | None:

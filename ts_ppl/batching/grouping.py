@@ -9,7 +9,8 @@ import numpy as np
 
 from ts_ppl._core.errors import DataError, ModelError
 from ts_ppl._core.limits import require_memory
-from ts_ppl.batching.columns import SPLIT, columns_of
+from ts_ppl.batching.by_label import labelled_member
+from ts_ppl.batching.columns import SPLIT, Columns, columns_of
 from ts_ppl.batching.group import Group
 from ts_ppl.batching.padding import PaddedProgram, buckets, padded_stack, rounded_up, sizes_to_compare
 from ts_ppl.batching.template import Template, form, traceable, with_traced_number
@@ -41,16 +42,23 @@ def _agree(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 
 
 class Grouping:
-    """Gives ``groups``, and in ``invalid`` why each of the other data sets cannot be used."""
+    """Gives ``groups``, and in ``invalid`` why each of the other data sets cannot be used.
 
-    def __init__(self, problem: Problem, arguments: Mapping[str, Sequence[Any]], count: int):
+    With ``by_label`` the model reads each data set's pandas objects, as ``bind`` would.
+    """
+
+    def __init__(self, problem: Problem, arguments: Mapping[str, Sequence[Any]], count: int, by_label: bool):
         require_memory(200 * count, f"Sorting {count:,} data sets", SPLIT)
         self.groups: list[Group] = []
         self.invalid: dict[int, str] = {}
         self._template = Template(problem)
-        self._template.improve(traceable, frozenset(arguments))
-        self._columns = columns_of(self._template.problem, arguments)
-        self._ragged = self._varying_lengths(arguments)
+        if by_label:
+            members = [labelled_member(problem.arguments, arguments, i) for i in range(count)]
+            self._columns: Columns = {path: [member[path] for member in members] for path in members[0]}
+        else:
+            self._template.improve(traceable, frozenset(arguments))
+            self._columns = columns_of(self._template.problem, arguments)
+        self._ragged = {} if by_label else self._varying_lengths(arguments)
         lists = {path: column for path, column in self._columns.items() if isinstance(column, list)}
 
         def kind(path: str, value: Any) -> Any:

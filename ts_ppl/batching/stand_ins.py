@@ -30,6 +30,8 @@ def follow(recipe: Recipe, arrays: Mapping[str, Any]) -> Any:
 
 
 def _bare(value: Any) -> Any:
+    if isinstance(value, pd.Series | pd.DataFrame):
+        raise TypeError("A stand-in has no labels by which to align a pandas object.")
     return value.values if isinstance(value, _Column) else value
 
 

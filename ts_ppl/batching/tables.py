@@ -11,6 +11,7 @@ from pandas.api.typing import DataFrameGroupBy, Resampler, SeriesGroupBy
 
 from ts_ppl._core.arrays import as_numbers
 from ts_ppl._core.errors import DataError
+from ts_ppl._core.limits import require_no_times
 
 
 def _cut(values: Any, edges: list[int]) -> list[Any]:
@@ -38,6 +39,21 @@ class Tables(Sequence[pd.DataFrame]):
         return _cut(_values(part), self.edges)
 
 
+class Pieces(list[np.ndarray]):
+    """The groups of a Series as arrays. ``table`` holds them with their labels, group after group."""
+
+    def __init__(self, table: pd.Series, edges: list[int]):
+        super().__init__(_cut(_values(table), edges))
+        self.table, self.edges = table, edges
+
+
+def entry(values: Any, i: int) -> Any:
+    """One data set of a collection that has been split, with its labels if it had any."""
+    return (
+        values.table.iloc[values.edges[i] : values.edges[i + 1]] if isinstance(values, Pieces) else values[i]
+    )
+
+
 def _values(part: pd.Series | pd.DataFrame) -> np.ndarray:
     values = as_numbers(part)
     return part.to_numpy() if values is None else values
@@ -49,12 +65,11 @@ def _grouped(groups: SeriesGroupBy | DataFrameGroupBy) -> tuple[pd.Index, Any]:
     counts = counts.set_index(list(counts.columns[:-1])).iloc[:, 0] if counts.ndim == 2 else counts
     counts, codes = counts[counts > 0], groups.ngroup()
     if not codes.index.equals(groups.obj.index):  # bins of time sort the rows first
-        parts = [part for _, part in groups if len(part)]
-        return counts.index, [_values(part) if part.ndim == 1 else part for part in parts]
+        return counts.index, [part for _, part in groups if len(part)]
     order = np.argsort(codes.to_numpy(float, na_value=np.nan), kind="stable")
     edges = [0, *counts.to_numpy().cumsum().tolist()]
     if isinstance(groups, SeriesGroupBy):
-        return counts.index, _cut(_values(groups.obj)[order], edges)
+        return counts.index, Pieces(groups.obj.iloc[order], edges)
     return counts.index, Tables(groups.obj[list(groups.head(0).columns)].iloc[order], edges)
 
 
@@ -65,8 +80,7 @@ def split(collection: Any) -> tuple[pd.Index | None, Any]:
     if isinstance(collection, Resampler):  # a period without data is an empty data set
         parts, labels = dict(iter(collection)), collection.size().index
         empty = collection.obj.iloc[:0]
-        periods = [parts.get(label, empty) for label in labels]
-        return labels, [_values(part) if part.ndim == 1 else part for part in periods]
+        return labels, [parts.get(label, empty) for label in labels]
     if isinstance(collection, Mapping):
         return pd.Index(list(collection)), list(collection.values())
     if isinstance(collection, list | tuple | Tables | Iterator | ValuesView):
@@ -78,6 +92,7 @@ def split(collection: Any) -> tuple[pd.Index | None, Any]:
     if array is None and labels is not None:
         array = np.asarray(collection)
     if array is None or not array.ndim:
+        require_no_times("The collection of data sets", collection)
         raise DataError(
             "Expected one entry per data set, as a stacked array, a list, a mapping or a pandas group-by, "
             f"but got {type(collection).__name__}."
@@ -99,6 +114,6 @@ def aligned(arguments: Mapping[str, Any]) -> tuple[pd.Index, dict[str, Any]]:
             order = index.get_indexer(labels) if index.is_unique else np.array([-1])
             if (order < 0).any():
                 raise DataError(f"Argument {name!r} has other labels than the rest. Group them alike.")
-            values = [values[i] for i in order]
+            values = [entry(values, i) for i in order]
         result[name] = values
     return labels, result

@@ -9,11 +9,13 @@ from typing import Any
 
 import jax
 import numpy as np
+import numpyro.distributions as dist
 
 from ts_ppl._core.domain import TURN, Domain
 from ts_ppl._core.errors import DataError, ModelError
 from ts_ppl._jax.identity import digest
 from ts_ppl.model.arguments import Arguments
+from ts_ppl.model.flags import require_traced_flags
 from ts_ppl.model.program import Observation, Program, site_log_prob
 from ts_ppl.model.reading import is_repeatable, read_model
 from ts_ppl.model.recording import COMPUTED, Arrays, Recording
@@ -146,7 +148,9 @@ class Problem:
         # A prior over one whole turn, such as Uniform(0, 2 pi), for the direction of other angles.
         directs = site.kind == "latent" and any(s.circular and name in s.parents for s in self.sites.values())
         circular = site.circular or (directs and bool(np.all(np.abs(high - low - TURN) < 0.01)))
-        return Domain(low, high, *site.open_bounds, site.discrete, site.joint, circular)
+        open_low, open_high = site.open_bounds
+        open_low |= site.kind == "data" and site.family is dist.Dirichlet  # it has no density at a zero share
+        return Domain(low, high, open_low, open_high, site.discrete, site.joint, circular)
 
     def check(self, inputs: dict[str, np.ndarray], observations: dict[str, Observation]) -> None:
         """Raise a DataError if these inputs, which have the bound ones' shapes, cannot be used."""
@@ -166,6 +170,7 @@ class Problem:
                     f"{np.argwhere(holes[path])[0].tolist()}, and they reach site {spoiled[0]!r}. "
                     "Drop those rows, fill them in, or mask them in the model."
                 )
+        require_traced_flags(self.program, inputs)
 
     def batch(self, /, **arguments: Any) -> Any:
         """The same model on many data sets, as a ``Batch``.

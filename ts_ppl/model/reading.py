@@ -4,14 +4,19 @@ import contextlib
 import itertools
 from collections import deque
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import jax
 import numpy as np
+import pandas as pd
 
 from ts_ppl._core.errors import DataError, ModelError
+from ts_ppl._core.limits import require_no_times
 from ts_ppl._jax.identity import digest
 from ts_ppl.model.arguments import Arguments
+from ts_ppl.model.flags import flag_error, require_flags
+from ts_ppl.model.labelled import pandas_copy
 from ts_ppl.model.recording import CONSTANT, Arrays, Recording
 from ts_ppl.model.tracer import record
 
@@ -30,10 +35,20 @@ def read_model(model: Callable[..., Any], arguments: Arguments) -> tuple[Argumen
         try:
             fixed = record(model, converted)
             break
-        except Exception as failure:
-            failures.append(failure)
+        except Exception as error:
+            failures.append(error)
     else:
-        raise _explained(failures[0], model, arguments) from failures[0]
+        # The last attempt on pandas objects gets the furthest, unless it is their form that stops it.
+        telling = DataError | ModelError | jax.errors.JAXTypeError
+        failure = failures[-1] if converted.labelled and isinstance(failures[-1], telling) else failures[0]
+        raise _explained(failure, model, arguments) from failure
+    kept = converted.find(pd.Series, pd.DataFrame)
+    replaced = {
+        p: pandas_copy(v) for p, v in arguments.find(pd.Series, pd.DataFrame).items() if p not in kept
+    }
+    converted = replace(converted, originals=replaced)
+    if replaced:
+        converted, fixed = labelled_reading(model, converted, replaced, fixed) or (converted, fixed)
 
     def traced(paths: list[str]) -> Recorded | None:
         with contextlib.suppress(Exception):
@@ -41,10 +56,44 @@ def read_model(model: Callable[..., Any], arguments: Arguments) -> tuple[Argumen
         return None
 
     paths = list(converted.find(np.ndarray))
-    if paths and (whole := traced(paths)):
-        return converted, fixed, whole
-    paths = [path for path in paths if len(paths) > 1 and traced([path])]
-    return converted, fixed, (traced(paths) if paths else None) or fixed
+    if not (paths and (most := traced(paths))):
+        paths = [path for path in paths if len(paths) > 1 and traced([path])]
+        most = (traced(paths) if paths else None) or fixed
+    require_flags(model, converted, most[0])
+    return converted, fixed, most
+
+
+def labelled_reading(
+    model: Callable[..., Any], arguments: Arguments, originals: dict[str, Any], as_arrays: Recorded
+) -> tuple[Arguments, Recorded] | None:
+    """The arguments with the pandas objects put back, and their run, if that differs from ``as_arrays``.
+
+    Lookups by label, alignment and ``std`` make it differ. A Series that the model can take only as an array,
+    as for ``x[:, None]``, stays one.
+    """
+
+    def run(paths: list[str]) -> tuple[Arguments, Recorded] | None:
+        others = {path: value for path, value in originals.items() if path not in paths}
+        restored = arguments.with_values({path: originals[path] for path in paths})
+        restored = replace(restored, labelled=True, originals=others)
+        try:
+            return restored, record(model, restored)
+        except DataError:
+            raise
+        except Exception:
+            return None
+
+    reading, taken = run(list(originals)), []
+    for path in originals if reading is None and len(originals) > 1 else ():
+        if more := run([*taken, path]):
+            reading, taken = more, [*taken, path]
+    return None if reading is None or _same_run(reading[1], as_arrays) else reading
+
+
+def _same_run(first: Recorded, second: Recorded) -> bool:
+    if first[0].digest == second[0].digest:  # sums in another order differ by rounding
+        return all(np.allclose(a, second[1][path], 1e-12, 0, True) for path, a in first[1].items())
+    return first[0].value_digest(first[1]) == second[0].value_digest(second[1])
 
 
 def _digest_with_constants(recording: Recording, inputs: Arrays) -> str:
@@ -84,6 +133,8 @@ def _runs_in_single_precision(model: Callable[..., Any], arguments: Arguments) -
 def _explained(failure: Exception, model: Callable[..., Any], arguments: Arguments) -> Exception:
     if isinstance(failure, DataError | ModelError):
         return type(failure)(*failure.args)
+    if error := flag_error(model, arguments):
+        return error
     cause = f"{type(failure).__name__}: {str(failure).strip().partition(chr(10))[0]}"
     arguments = next(arguments.conversions())
     for path, array in arguments.find(np.ndarray).items():
@@ -93,10 +144,18 @@ def _explained(failure: Exception, model: Callable[..., Any], arguments: Argumen
             )
         if np.isnan(array).any():
             return DataError(f"The model failed ({cause}), and argument {path} holds NaN. Drop or fill it.")
+    for path, value in arguments.find(np.ndarray, pd.Series).items():
+        require_no_times(f"The model failed ({cause}), and argument {path}", value)
+    if isinstance(failure, jax.errors.TracerArrayConversionError):
+        return ModelError(
+            f"The model hands a value that is computed from a site to plain NumPy or SciPy ({cause}). Use "
+            "jax.numpy. If the code cannot be written in JAX, wrap it in ts.distributions.BlackBox."
+        )
     if isinstance(failure, jax.errors.JAXTypeError | jax.errors.JAXIndexError):
         return ModelError(
             f"The model uses a traced value in Python control flow or plain NumPy ({cause}). Use jax.numpy, "
-            "jnp.where or jax.lax.cond for anything computed from a site, as NUTS would also require."
+            "jnp.where or jax.lax.cond for anything computed from a site, as NUTS would also require. "
+            "If the code cannot be written in JAX, wrap it in ts.distributions.BlackBox."
         )
     if isinstance(failure, TypeError) and _runs_in_single_precision(model, arguments):
         return ModelError(

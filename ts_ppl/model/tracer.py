@@ -19,6 +19,7 @@ from numpyro import handlers
 from ts_ppl._core.arrays import as_numbers
 from ts_ppl._core.enclosed import find_enclosed
 from ts_ppl._core.errors import DataError, ModelError
+from ts_ppl._core.limits import require_no_times
 from ts_ppl._core.seeds import as_key
 from ts_ppl._jax.identity import opaque_equations
 from ts_ppl._jax.jaxprs import pruned
@@ -48,6 +49,7 @@ def _observed_value(site: Message, shape: tuple[int, ...]) -> Any:
     if not isinstance(value, jax.core.Tracer):
         value = as_numbers(value)
         if value is None:
+            require_no_times(f"Site {site['name']!r}", site["value"])
             raise DataError(
                 f"Site {site['name']!r} observes values that are not a regular array of numbers. "
                 "Convert them first, with pandas.to_numeric or pandas.factorize for example."

@@ -6,8 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+from pandas.api.typing import DataFrameGroupBy, Resampler, SeriesGroupBy
 
 from ts_ppl._core.errors import DataError
+from ts_ppl._core.limits import require_no_times
 from ts_ppl.batching.batch import Batch, Group, aligned, split
 from ts_ppl.model.problem import Problem
 from ts_ppl.two_stage.reader import Reader, SizeError
@@ -64,13 +66,28 @@ def read_many(reader: Reader, data: Any) -> DataSets:
             "estimate_many takes many data sets, such as problem.batch(y=...). Use estimate for one."
         )
     if isinstance(data, Mapping) and reader.by_site(data).keys() == reader.shapes.keys():
+        for groups in data.values():
+            _require_shared_design(reader, groups)
         return _from_columns(reader, reader.by_site(data))
+    _require_shared_design(reader, data)
     labels, items = split(data)
     if isinstance(items, np.ndarray):
         return _from_columns(reader, {reader.bare_site(): data})
     if not any(isinstance(item, Problem | Mapping | pd.DataFrame) for item in items):
         reader.bare_site()
     return _from_items(reader, labels, items)
+
+
+def _require_shared_design(reader: Reader, data: Any) -> None:
+    """Groups of a table mostly have covariates of their own, and the estimator would assume its own."""
+    by_label = isinstance(data, Mapping) and not all(isinstance(item, Problem) for item in data.values())
+    if reader.has_design and (by_label or isinstance(data, SeriesGroupBy | DataFrameGroupBy | Resampler)):
+        name = next(iter(reader.arguments.values())) or "y"
+        raise DataError(
+            "The model has covariates, and labelled groups do not say that they share those of training. "
+            f"If they do, pass problem.batch({name}=groups). If each has its own, this estimator "
+            "does not serve them: it is tied to the covariates that it was trained for."
+        )
 
 
 def _from_columns(reader: Reader, data: Mapping[str, Any]) -> DataSets:
@@ -81,6 +98,7 @@ def _from_columns(reader: Reader, data: Mapping[str, Any]) -> DataSets:
         )
     for site, values in columns.items():
         if values.dtype.kind not in "biuf":
+            require_no_times(f"Site {site!r}", values)
             raise DataError(f"Site {site!r}: the data are not numbers. Convert them first.")
         if values[0].size == 1 == np.prod(reader.shapes[site]):
             columns[site] = values.reshape(-1, *reader.shapes[site])

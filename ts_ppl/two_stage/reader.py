@@ -11,6 +11,7 @@ import pandas as pd
 from ts_ppl._core.arrays import as_numbers
 from ts_ppl._core.domain import Domain
 from ts_ppl._core.errors import DataError
+from ts_ppl._core.limits import require_no_times
 from ts_ppl.batching.batch import Batch
 from ts_ppl.model.feedback import plain_argument
 from ts_ppl.model.problem import Problem
@@ -20,6 +21,17 @@ from ts_ppl.two_stage.layout import data_masks
 
 class SizeError(DataError):
     """A data set does not have the shape that the estimator was trained for."""
+
+
+def _has_covariates(problem: Problem) -> bool:
+    """Does the sampling distribution read an array with about an entry for each row, or more?"""
+    sites = problem.data_sites
+    rows = min((problem.sites[name].shape or (1,))[0] for name in sites)
+    arrays = {path: problem.inputs[path] for path in problem.program.inputs_read(sites, "base", "value")}
+    return any(
+        array.size > max(rows / 2, 1) and (path in problem.traced or (array != array.flat[0]).any())
+        for path, array in arrays.items()
+    )
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,9 +62,7 @@ class Reader:
             {name: plain_argument(problem, name) if len(sites) <= 4 else None for name in sites},
             data_masks(problem),
             Design.of(problem, targets),
-            any(
-                problem.inputs[path].size > 1 for path in problem.program.inputs_read(sites, "base", "value")
-            ),
+            _has_covariates(problem),
         )
 
     @classmethod
@@ -128,6 +138,7 @@ class Reader:
     def _shaped(self, site: str, values: Any) -> np.ndarray:
         array, shape = as_numbers(values), self.shapes[site]
         if array is None:
+            require_no_times(f"Site {site!r}", values)
             raise DataError(
                 f"Site {site!r}: the data are not a regular array of numbers. Convert them first."
             )
