@@ -6,7 +6,7 @@ import numpyro.distributions as dist
 import pytest
 from numpyro.contrib.control_flow import scan
 from numpyro.infer.reparam import LocScaleReparam
-from scipy import special, stats
+from scipy import integrate, special, stats
 
 import ts_ppl as ts
 from ts_ppl.bounds.information import one_round
@@ -323,3 +323,48 @@ def test_a_mean_curve_from_odeint():
     assert bound.variance["rate"] == pytest.approx(
         0.01 / ((times * np.exp(-0.7 * times)) ** 2).sum(), rel=1e-4
     )
+
+
+def dirichlet_fisher(*concentrations):
+    return np.diag(special.polygamma(1, concentrations)) - special.polygamma(1, sum(concentrations))
+
+
+def censored_levy_fisher(scale, limit=5.0):
+    def square(x):
+        return stats.levy.pdf(x, 0, scale) * (1 / scale - 1 / x) ** 2 / 4
+
+    slope = limit / scale * stats.levy.pdf(limit, 0, scale)  # of the probability of being censored
+    return [[integrate.quad(square, 0, limit)[0] + slope**2 / stats.levy.sf(limit, 0, scale)]]
+
+
+def gamma_fisher(shape, rate):
+    return [[special.polygamma(1, shape), -1 / rate], [-1 / rate, shape / rate**2]]
+
+
+def slow(*case):
+    return pytest.param(*case, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize(
+    ("family", "point", "fisher"),
+    [
+        (dist.Beta, (2, 0.1), dirichlet_fisher),
+        (dist.Gamma, (0.01, 1), gamma_fisher),
+        (lambda m, s, xi: GEV(m, s, xi), (0, 1, -0.49), lambda m, s, xi: gev_fisher(xi)),
+        (lambda s: Censored(dist.Levy(0.0, s), high=5), (2,), censored_levy_fisher),
+        slow(dist.Beta, (0.005, 0.02), dirichlet_fisher),
+        slow(dist.Gamma, (0.001, 30), gamma_fisher),
+        slow(dist.InverseGamma, (0.01, 2), gamma_fisher),
+        slow(lambda b: dist.Kumaraswamy(2.0, b), (0.05,), lambda b: [[b**-2]]),
+        slow(lambda a: dist.Pareto(1.0, a), (0.005,), lambda a: [[a**-2]]),
+        slow(lambda m, s, xi: GEV(m, s, xi), (100, 1, -0.499), lambda m, s, xi: gev_fisher(xi)),
+        slow(lambda *c: dist.Dirichlet(jnp.stack(c)), (0.01, 0.002, 3), dirichlet_fisher),
+    ],
+)
+def test_information_within_rounding_of_an_end(family, point, fisher):
+    names = "abc"[: len(point)]
+    bound = ts.crlb(iid(family, *names), dict(zip(names, point, strict=True)))
+    exact = np.diagonal(np.linalg.inv(100 * np.array(fisher(*point))))
+    for name, variance in zip(names, exact, strict=True):
+        print(name, bound.variance[name] / variance - 1, bound.mc_error[name] / variance)
+        assert abs(bound.variance[name] - variance) < 4 * bound.mc_error[name]

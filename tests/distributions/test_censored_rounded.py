@@ -8,6 +8,7 @@ from scipy import optimize, special, stats
 
 import ts_ppl as ts
 from ts_ppl.distributions import GEV, Censored, Rounded
+from ts_ppl.distributions.numpyro_censored import accurate
 from ts_ppl.distributions.tails import log_tails
 
 FAMILIES = {
@@ -212,3 +213,27 @@ def test_integrated_tails_have_second_derivatives_in_a_shape_parameter():
 
     values = stats.gamma.logsf(4.0, 2.5 + 1e-3 * np.arange(-1, 2))
     assert jax.jit(jax.hessian(log_prob))(2.5) == pytest.approx(np.diff(values, 2)[0] / 1e-6, rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("base", "exact"),
+    [
+        (dist.TruncatedNormal(70.0, 15.0, high=100.0), stats.truncnorm(-np.inf, 2, 70, 15)),
+        (dist.TruncatedNormal(70.0, 15.0, low=40.0), stats.truncnorm(-2, np.inf, 70, 15)),
+        (dist.Levy(10.0, 30.0), stats.levy(10, 30)),
+    ],
+)
+def test_tails_keep_their_sides_whichever_end_the_support_has(base, exact):
+    limits = np.array([50.0, 90.0])
+
+    @jax.jit
+    def terms():
+        return [
+            Censored(base, low=limits).log_prob(limits),
+            accurate(dist.LeftCensoredDistribution(base, np.ones(2, bool))).log_prob(limits),
+            Censored(base, high=limits).log_prob(limits),
+            accurate(dist.RightCensoredDistribution(base, np.ones(2, bool))).log_prob(limits),
+        ]
+
+    with jax.enable_x64(True):
+        np.testing.assert_allclose(terms(), [exact.logcdf(limits)] * 2 + [exact.logsf(limits)] * 2, rtol=1e-6)

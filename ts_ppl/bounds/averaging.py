@@ -8,13 +8,13 @@ import numpy as np
 from ts_ppl._core.errors import ModelError
 from ts_ppl._core.labels import Shapes, entry_names
 from ts_ppl._core.seeds import key_words
-from ts_ppl.bounds.information import Round, one_round
+from ts_ppl.bounds.information import Round, RoundTask, one_round
 from ts_ppl.bounds.point import Values
-from ts_ppl.bounds.regularity import INSTEAD
 from ts_ppl.model.problem import Problem
 from ts_ppl.model.roles import parameters
 
 _REPLICATES, _MAX_ROUNDS = 8, 512  # independent estimates, and the rounds that each may average
+_SHARED_ERROR = 1e-6  # relative, from rounding and from the ends of the support; no spread of rounds shows it
 
 
 class Average(NamedTuple):
@@ -46,7 +46,7 @@ def _require_possible(rounds: list[Round]) -> None:
         if sums.irregular:
             raise ModelError(
                 f"Site {name!r} has infinite information at this point: its support depends on a parameter, "
-                f"and its density vanishes too slowly there (GEV: concentration <= -0.5). {INSTEAD}"
+                "and its density vanishes too slowly there (GEV: concentration <= -0.5)."
             )
         if not (lost <= 1e-4 * sums.count and np.isfinite(sums.squares).all()):
             raise ModelError(
@@ -63,8 +63,7 @@ def _require_zero_scores(rounds: list[Round]) -> None:
         if (np.abs(scores.mean(0)) > 0.05 * spread + 10 * scores.std(0) / np.sqrt(len(rounds))).any():
             raise ModelError(
                 f"The score of site {name!r} does not have mean zero, so the Cramér-Rao bound does not hold. "
-                "Either its support depends on a parameter, or its sample and log_prob disagree. "
-                f"{INSTEAD}"
+                "Either its support depends on a parameter, or its sample and log_prob disagree."
             )
 
 
@@ -133,12 +132,17 @@ def average(
         raise ModelError(f"No target among {list(problem.targets)} is a function of the parameters alone.")
     point = {name: np.asarray(point[name], float) for name in names}
 
+    task = RoundTask(problem.program, tuple(targets))
+
     def evaluate(words: np.ndarray) -> Round:
         with jax.enable_x64(True):
-            return jax.tree.map(np.asarray, one_round(problem.program, tuple(targets), inputs, point, words))
+            return jax.tree.map(np.asarray, one_round(task, inputs, point, words))
 
     seeds = key_words(rng, _REPLICATES)
     rounds = [evaluate(seeds[0])]
+    if any(sums.unresolved > 1e-8 * sums.count for sums in rounds[0].checks.values()):
+        task = task._replace(with_ends=True)
+        rounds = [evaluate(seeds[0])]
     if tolerance is None or not any(sums.inexact for sums in rounds[0].checks.values()):
         return _combine(rounds, targets)
     rounds += map(evaluate, seeds[1:])
@@ -148,7 +152,7 @@ def average(
         _require_zero_scores(rounds)
         precise = (result.error <= tolerance * np.diagonal(result.covariance)).all()
         if done >= _MAX_ROUNDS or (precise and _covers_the_support(rounds, tolerance)):
-            return result
+            return result._replace(error=np.hypot(result.error, _SHARED_ERROR * np.diag(result.covariance)))
         # The first word shifts the nodes. Putting the new ones midway between the old halves each replicate's
         # grid, which gains far more than as many independent rounds would.
         offsets = np.outer((2 * np.arange(done) + 1) * 2**31 // done, [1, 0]).astype(np.uint32)

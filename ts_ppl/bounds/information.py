@@ -17,6 +17,7 @@ from numpyro.distributions.transforms import biject_to
 from ts_ppl._core.labels import unflatten
 from ts_ppl._core.seeds import as_key
 from ts_ppl._jax.jaxprs import uses
+from ts_ppl.bounds.rules import Resolution
 from ts_ppl.bounds.scores import Checks, Cohort, distinct_values
 from ts_ppl.model.program import Program
 from ts_ppl.model.recording import Trace
@@ -24,6 +25,12 @@ from ts_ppl.model.roles import parameters
 from ts_ppl.model.sites import Site
 
 _EVALUATIONS = 2**14  # of the density in one round, unless the design alone needs more
+
+
+class RoundTask(NamedTuple):
+    program: Program
+    reported: tuple[str, ...]
+    with_ends: bool = False  # as in ``Resolution``
 
 
 class Round(NamedTuple):
@@ -48,11 +55,10 @@ def _linearised(function: Callable[[jax.Array], Any], origin: jax.Array, point: 
     return tree.unflatten(leaves)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def one_round(
-    program: Program, reported: tuple[str, ...], inputs: Any, point: Mapping[str, Any], words: jax.Array
-) -> Round:
+@functools.partial(jax.jit, static_argnums=0)
+def one_round(task: RoundTask, inputs: Any, point: Mapping[str, Any], words: jax.Array) -> Round:
     """The information at ``point``, the parameters' values. ``words`` is a random uint32 pair."""
+    program, reported, with_ends = task
     sites, data = parameters(program), program.of_kind("data")
     free = [site.name for site in sites if _in_free_coordinates(site)]
     shapes = {s.name: s.free_shape or () if s.name in free else s.shape for s in sites}
@@ -82,13 +88,14 @@ def one_round(
     chained = any(site.parents & names for site in data)
     distinct, cohorts = sum(distinct_values(site, start) for site in data), Cohort.all_of(data, start)
     count = 8 if chained else int(np.clip(_EVALUATIONS // distinct, 4, 1024))
+    resolution = Resolution(count, with_ends)
 
     def of_data_set(words: jax.Array) -> tuple[jax.Array, dict[str, Checks]]:
         drawn = {n: v for n, v in program.draw(inputs, words, point).items() if n in names} if chained else {}
         # Without the barrier XLA copies the draws of a Python loop into every expression that reads them.
         drawn = jax.lax.optimization_barrier(drawn) if chained else drawn
         trace = trace_at(coordinates, drawn) if chained else start
-        rules = [c.rule(trace, count, words + np.uint32(i + 1)) for i, c in enumerate(cohorts)]
+        rules = [c.rule(trace, resolution, words + np.uint32(i + 1)) for i, c in enumerate(cohorts)]
 
         def scored(coordinates: jax.Array) -> list[jax.Array]:
             moved = near(coordinates, drawn)

@@ -4,18 +4,21 @@ from weakref import WeakKeyDictionary
 
 from ts_ppl._core.errors import ModelError
 from ts_ppl.model.problem import Problem, require_problem
-from ts_ppl.model.requirements import NUMPYRO_CENSORED, feedback_refusal, likelihood_refusal
+from ts_ppl.model.requirements import NUMPYRO_CENSORED, can_simulate, feedback_refusal, likelihood_refusal
 from ts_ppl.model.roles import parameters, random_effects
 from ts_ppl.model.sites import Site
 
-INSTEAD = "ts.assess measures an estimator's error without a bound."
 _MAX_ENTRIES = 2_000
 _MAX_SCORES = 100_000_000  # observations times parameters; four nodes of each are held at once, in 3 GB
 
 _checked: WeakKeyDictionary[Problem, str | None] = WeakKeyDictionary()
 
 
-def _why_irregular(site: Site) -> str | None:
+def _instead(problem: Problem) -> str:
+    return " ts.assess measures an estimator's error without a bound." if can_simulate(problem) else ""
+
+
+def _why_irregular(problem: Problem, site: Site) -> str | None:
     if site.kind == "factor":
         return "is a numpyro.factor, so there is no distribution of data to average over. Write it as one."
     if site.derived_observation:
@@ -26,7 +29,7 @@ def _why_irregular(site: Site) -> str | None:
     if any(site.moving_bounds):
         return (
             "has a support that depends on a parameter. The Cramér-Rao bound does not hold there, and "
-            f"estimators can beat it. {INSTEAD}"
+            f"estimators can beat it.{_instead(problem)}"
         )
     if site.family and issubclass(site.family, NUMPYRO_CENSORED):
         return (
@@ -39,13 +42,13 @@ def _why_irregular(site: Site) -> str | None:
 def _why_no_bound(problem: Problem) -> str | None:
     program = problem.program
     for site in program.of_kind("data", "factor"):
-        if reason := _why_irregular(site):
+        if reason := _why_irregular(problem, site):
             return f"Site {site.name!r} {reason}"
     if effects := random_effects(problem.program, problem.targets):
         return (
             f"Site {effects[0].name!r} is a random effect or a local latent. The Cramér-Rao bound needs the "
             "marginal likelihood, as a bound that held it fixed would answer another question. Integrate it "
-            f"out in the model (with a mixture or a multivariate normal, say). {INSTEAD}"
+            f"out in the model (with a mixture or a multivariate normal, say).{_instead(problem)}"
         )
     entries = sum(site.size for site in parameters(program))
     scores = entries * sum(site.size for site in program.of_kind("data") if site.masked or not site.shared)

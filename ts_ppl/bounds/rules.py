@@ -12,6 +12,7 @@ import numpy as np
 import numpyro.distributions as dist
 
 from ts_ppl._core.seeds import as_key
+from ts_ppl.bounds.ends import end_rules, is_unresolved
 from ts_ppl.distributions.quantiles import has_quantile, quantile
 
 _GOLDEN = (5**0.5 - 1) / 2
@@ -22,6 +23,12 @@ class Quadrature(NamedTuple):
     values: Any  # (nodes, *rows, *event)
     weights: Any  # broadcasts against (nodes, *rows)
     exact: bool = False  # for the first two moments of the score
+    unresolved: Any = False  # marks the values so near an end of the support that rounding spoils them
+
+
+class Resolution(NamedTuple):
+    count: int  # about how many nodes to use
+    with_ends: bool  # whether to spend six more on probability that lies within rounding of an end
 
 
 def _column(values: Any, rows: tuple[int, ...]) -> Any:
@@ -36,11 +43,18 @@ def _stretched(count: int, rows: tuple[int, ...], shift: Any, reach: float) -> t
     return jnp.sinh(grid), 2 * reach / count * jnp.cosh(grid)
 
 
-def _through_quantiles(fn: dist.Distribution, rows: tuple[int, ...], count: int, shift: Any) -> Quadrature:
+def _through_quantiles(
+    fn: dist.Distribution, rows: tuple[int, ...], resolution: Resolution, shift: Any
+) -> Quadrature:
     """Strata of probability that narrow into both tails, where scores are large, down to 1e-15."""
-    grid, spacing = _stretched(count, rows, shift, reach=3.14)
-    levels = jax.nn.sigmoid(3 * grid)
-    return Quadrature(quantile(fn, levels), 3 * spacing * levels * jax.nn.sigmoid(-3 * grid))
+    grid, spacing = _stretched(resolution.count, rows, shift, reach=3.14)
+    ends = end_rules(fn, rows, resolution.with_ends)
+    below, above = (end.mass for end in ends) if ends else (0.0, 0.0)
+    shares, between = jax.nn.sigmoid(3 * grid), 1 - below - above
+    values = jnp.concatenate([quantile(fn, below + between * shares), *(end.values for end in ends)])
+    weights = between * 3 * spacing * shares * jax.nn.sigmoid(-3 * grid)
+    weights = jnp.concatenate([weights, *(end.weights for end in ends)])
+    return Quadrature(values, weights, unresolved=not ends and is_unresolved(fn, values))
 
 
 def _over_counts(fn: dist.Distribution, rows: tuple[int, ...], count: int, shift: Any) -> Quadrature:
@@ -71,9 +85,9 @@ def _has_moments(fn: dist.Distribution) -> bool:
 
 
 def choose_quadrature(
-    fn: dist.Distribution, rows: tuple[int, ...], count: int, shift: Any, key: Any
+    fn: dist.Distribution, rows: tuple[int, ...], resolution: Resolution, shift: Any, key: Any
 ) -> Quadrature:
-    """The most precise rule for ``fn``, whose batch shape is ``rows``, with about ``count`` nodes."""
+    """The most precise rule for ``fn``, whose batch shape is ``rows``."""
     if type(fn) is dist.Normal:  # three Gauss-Hermite nodes are exact for products of its scores
         nodes = _column(np.array([-(3**0.5), 0, 3**0.5]), rows)
         return Quadrature(fn.loc + fn.scale * nodes, _column(np.array([1, 4, 1]) / 6, rows), exact=True)
@@ -89,10 +103,10 @@ def choose_quadrature(
         support = fn.support
         counts_up = support is not None and support.is_discrete and not isinstance(fn, dist.DiscreteUniform)
         if counts_up and _has_moments(fn):
-            return _over_counts(fn, rows, count, shift)
+            return _over_counts(fn, rows, resolution.count, shift)
         if has_quantile(fn):
-            return _through_quantiles(fn, rows, count, shift)
-    count = max(count, 16)
+            return _through_quantiles(fn, rows, resolution, shift)
+    count = max(resolution.count, 16)
     return Quadrature(
         fn.expand(rows).sample(as_key(key), (count,)).reshape(count, *rows, *fn.event_shape), 1 / count
     )

@@ -9,13 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 from jax.scipy.linalg import solve_triangular
+from jax.scipy.special import polygamma
 
-from ts_ppl.bounds.rules import Quadrature, choose_quadrature
+from ts_ppl.bounds.rules import Quadrature, Resolution, choose_quadrature
 from ts_ppl.distributions.inspection import has_valid_arguments, is_regular
 from ts_ppl.model.recording import Message, Trace
 from ts_ppl.model.sites import Site
 
-_GAUSSIAN_VECTORS = (dist.MultivariateNormal, dist.LowRankMultivariateNormal)
+_CLOSED_FORMS = (dist.MultivariateNormal, dist.LowRankMultivariateNormal, dist.Dirichlet)
 
 
 class Checks(NamedTuple):
@@ -26,6 +27,7 @@ class Checks(NamedTuple):
     weight: Any  # equal to ``count`` in expectation, unless the rule is exact
     count: Any
     lost: Any  # the weight of the values whose score is not finite
+    unresolved: Any  # the weight of those that rounding has spoiled
     inexact: Any
     invalid: Any  # an argument of the distribution breaks its constraint
     irregular: Any
@@ -52,8 +54,12 @@ def _scored(site: Site, fn: dist.Distribution, rule: Quadrature | None, at: dist
     """A function of ``fn`` whose derivatives at ``at`` are the scores: (nodes, *rows)."""
     if rule is not None:
         return jnp.broadcast_to(fn.log_prob(rule.values), (len(rule.values), *_rows(site, at)))
-    # For a Gaussian vector, the whitened changes of mean and covariance give the information exactly.
     rows, size = _rows(site, at), site.shape[-1]
+    if site.family is dist.Dirichlet:  # the concentrations, times a root of their information
+        fixed, changed = (jnp.broadcast_to(d.concentration, (*rows, size)).astype(float) for d in (at, fn))
+        fisher = polygamma(1, fixed)[..., None] * np.eye(size) - polygamma(1, fixed.sum(-1))[..., None, None]
+        return jnp.einsum("...ij,...i->j...", jnp.linalg.cholesky(fisher), changed)
+    # For a Gaussian vector, the whitened changes of mean and covariance give the information exactly.
     root, changed = (jnp.broadcast_to(d.scale_tril, (*rows, size, size)) for d in (at, fn))
     mean = solve_triangular(root, jnp.broadcast_to(fn.loc, (*rows, size))[..., None], lower=True)
     spread = solve_triangular(root, changed, lower=True)
@@ -96,14 +102,14 @@ class Cohort:
     def _distributions(self, trace: Trace) -> Any:
         return self._gather(lambda site: trace[site.name]["base"])
 
-    def rule(self, trace: Trace, count: int, words: jax.Array) -> Quadrature | None:
+    def rule(self, trace: Trace, resolution: Resolution, words: jax.Array) -> Quadrature | None:
         """The nodes and weights for ``trace``; None where the information has a closed form."""
         site = self.sites[0]
-        if site.family in _GAUSSIAN_VECTORS:
+        if site.family in _CLOSED_FORMS:
             return None
 
         def one(fn: dist.Distribution, words: jax.Array) -> Quadrature:
-            return choose_quadrature(fn, _rows(site, fn), count, (words[0] + 0.5) / 2.0**32, words)
+            return choose_quadrature(fn, _rows(site, fn), resolution, (words[0] + 0.5) / 2.0**32, words)
 
         # Each site gets its own key and shift, from a multiple of the golden ratio.
         steps = (np.arange(len(self.sites))[:, None] * 0x9E3779B9 % 2**32).astype(np.uint32)
@@ -132,6 +138,8 @@ class Cohort:
         weights, invalid, irregular = self._each(weigh)(
             scores, rule, self._distributions(trace), multiplicity
         )
+        spoiled = rule is not None and jnp.ndim(rule.unresolved) == weights.ndim and rule.unresolved
+        unresolved = jnp.where(spoiled, weights, 0.0).sum()
         weights, scores = weights.ravel(), scores.reshape(weights.size, -1)
         finite = jnp.isfinite(scores).all(1)
         scores = jnp.where(finite[:, None], scores, 0.0)
@@ -143,6 +151,7 @@ class Cohort:
             weight=jnp.where(inexact, weights.sum(), count),
             count=count,
             lost=jnp.where(finite, 0.0, weights).sum(),
+            unresolved=unresolved,
             inexact=inexact * 1.0,
             invalid=invalid.any() * 1.0,
             irregular=irregular.any() * 1.0,

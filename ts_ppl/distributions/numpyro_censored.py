@@ -13,7 +13,7 @@ import numpyro.distributions as dist
 
 from ts_ppl._core.errors import ModelError
 from ts_ppl.distributions.precise import precise
-from ts_ppl.distributions.supports import Range, is_discrete
+from ts_ppl.distributions.supports import Range, is_discrete, support_of
 from ts_ppl.distributions.tails import log1mexp, log_tails
 from ts_ppl.distributions.traced import TracedDistribution
 from ts_ppl.distributions.wrapping import harmless, rewrap, unwrap
@@ -26,7 +26,7 @@ def _moves(base: dist.Distribution) -> bool:
 def _density(base: dist.Distribution, value: Any, used: Any) -> Any:
     """The density where it is ``used``. Elsewhere it is taken inside the support, for finite gradients."""
     terms = base.log_prob(harmless(base, value))
-    return jnp.where(used & ~base.support(value), -jnp.inf, terms) if _moves(base) else terms
+    return jnp.where(used & ~support_of(base)(value), -jnp.inf, terms) if _moves(base) else terms
 
 
 class _Anywhere(dist.constraints.Constraint):
@@ -42,7 +42,7 @@ class _Anywhere(dist.constraints.Constraint):
 
 def _support(fn: Any) -> dist.constraints.Constraint:
     """A censored value may lie beyond an end that moves: a unit can be withdrawn before any could fail."""
-    return _Anywhere() if _moves(fn.base_dist) else fn.base_dist.support
+    return _Anywhere() if _moves(fn.base_dist) else support_of(fn.base_dist)
 
 
 def _one_sided(fn: Any, value: Any, side: int) -> Any:

@@ -29,6 +29,11 @@ class LeftOpenInterval(constraints.greater_than):
 biject_to.register(LeftOpenInterval, lambda c: biject_to(constraints.interval(c.lower_bound, c.upper_bound)))
 
 
+def support_of(fn: dist.Distribution) -> constraints.Constraint:
+    """The real line if it declares none. NumPyro's Levy loses its support whenever JAX takes it apart."""
+    return constraints.greater_than(fn.loc) if type(fn) is dist.Levy else fn.support or constraints.real
+
+
 class Range(NamedTuple):
     """The ends of a support; None where there is none."""
 
@@ -39,7 +44,7 @@ class Range(NamedTuple):
 
     @classmethod
     def of(cls, distribution: dist.Distribution) -> "Range":
-        support = distribution.support or constraints.real
+        support = support_of(distribution)
         is_open = isinstance(support, constraints.greater_than | constraints.open_interval)
         is_open &= not isinstance(support, constraints.greater_than_eq)
         low, high = getattr(support, "lower_bound", None), getattr(support, "upper_bound", None)
@@ -62,7 +67,7 @@ def is_discrete(fn: dist.Distribution) -> bool:
 
 def bijection(fn: dist.Distribution) -> Any:
     """The map from unconstrained space onto the support. Raises ``NotImplementedError`` if there is none."""
-    return biject_to(fn.support or constraints.real)
+    return biject_to(support_of(fn))
 
 
 def _elementwise(fn: dist.Distribution) -> Any:

@@ -95,7 +95,10 @@ def _integrated(distribution: dist.Distribution, value: jax.Array) -> Tails:
     probe = log_density(fixed, jax.lax.stop_gradient(nodes))
     counts = jnp.isfinite(probe) & (probe > probe[0] - 100)
     terms = log_density(distribution, jnp.where(counts, nodes, start)) + _LOG_WEIGHTS.reshape(column)
-    return _from_tail(is_upper, jax.nn.logsumexp(jnp.where(counts, terms, -jnp.inf), axis=0) + jnp.log(reach))
+    log_tail = jax.nn.logsumexp(jnp.where(counts, terms, -jnp.inf), axis=0) + jnp.log(reach)
+    # The bijection onto a support with only an upper end is decreasing.
+    bijection = biject_to(fixed.support)
+    return _from_tail(is_upper ^ (bijection(jnp.ones(shape)) < bijection(jnp.zeros(shape))), log_tail)
 
 
 @singledispatch
@@ -167,6 +170,7 @@ _CLOSED_FORMS: dict[Any, Any] = {
     dist.Logistic: lambda d, x: _symmetric(_standard(d, x), lambda z: jax.nn.log_sigmoid(-z)),
     dist.Laplace: lambda d, x: _symmetric(_standard(d, x), lambda z: -z - float(np.log(2))),
     dist.Cauchy: lambda d, x: _symmetric(_standard(d, x), lambda z: jnp.log(jnp.arctan2(1.0, z) / np.pi)),
+    dist.Levy: lambda d, x: _from_tail(False, float(np.log(2)) + log_ndtr(-(_standard(d, x) ** -0.5))),
     dist.Uniform: lambda d, x: (
         jnp.log((x - d.low) / (d.high - d.low)),
         jnp.log((d.high - x) / (d.high - d.low)),

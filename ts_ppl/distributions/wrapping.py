@@ -12,6 +12,7 @@ import numpyro.distributions as dist
 from numpyro.distributions.util import promote_shapes, validate_sample
 
 from ts_ppl._core.errors import ModelError
+from ts_ppl.distributions.supports import support_of
 
 _WRAPPERS = (dist.ExpandedDistribution, dist.Independent, dist.MaskedDistribution)
 
@@ -68,7 +69,7 @@ def aligned(base: dist.Distribution, *settings: Any) -> tuple[Any, ...]:
 
 def harmless(base: dist.Distribution, value: jax.Array) -> jax.Array:
     """``value`` inside the support of ``base``, and elsewhere a point at which gradients are finite."""
-    support = jax.lax.stop_gradient(base).support or dist.constraints.real
+    support = support_of(jax.lax.stop_gradient(base))
     return jnp.where(support(value), value, support.feasible_like(value))
 
 

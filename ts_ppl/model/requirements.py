@@ -25,16 +25,15 @@ NUMPYRO_CENSORED = (
     dist.IntervalCensoredDistribution,
 )
 _MOST_TERMS = 2**26
-_OR_LIKELIHOOD = "or use ts.posterior, ts.weighted or ts.nuts, which need no simulation."
-_OR_TRAIN = "or use ts.train, which needs only simulations."
-_OR_NUISANCE = "or use ts.train, which treats it as a nuisance."
+_OR_TRAIN = ", or use ts.train, which needs only simulations"
+_OR_NUISANCE = ", or use ts.train, which treats it as a nuisance"
 _PARTLY_OBSERVED = (
     "Site {!r} observes values that are partly random, as when a scan runs on past its data to forecast. "
-    "Bind the model with no further steps."
+    "Bind the model with no further steps"
 )
 _UNREPEATABLE = (
     "The distribution or the data of site {!r} change from one run of the model to the next, as with "
-    "numpy.random, which compiled code would freeze. Draw all noise with numpyro.sample."
+    "numpy.random, which compiled code would freeze. Draw all noise with numpyro.sample"
 )
 _SCAN_FORM = """
     def step(previous, observed):
@@ -52,6 +51,13 @@ class Refusal(NamedTuple):
 
     kind: Literal["prior", "data"]
     message: str
+
+
+class _NoLikelihood(NamedTuple):
+    """Why there is no likelihood, without a full stop; and what to add if the model can be simulated."""
+
+    message: str
+    if_simulated: str = ""
 
 
 def _ignores_key(program: Program, site: Site) -> bool:
@@ -113,62 +119,96 @@ def feedback_refusal(problem: Problem) -> Refusal | None:
 
 def simulation_refusals(problem: Problem) -> Iterator[Refusal]:
     """Reasons why draws from the model would not follow its density. Ask for no more than you need."""
+    for refusal in _why_not_simulated(problem):
+        method = posterior_method(problem)
+        instead = f", or use {method}, which needs no simulation" if method else ""
+        yield refusal._replace(message=f"{refusal.message}{instead}.")
+
+
+def can_simulate(problem: Problem) -> bool:
+    return next(_why_not_simulated(problem), None) is None
+
+
+def posterior_method(problem: Problem) -> str | None:
+    """The likelihood method that a message may recommend for this model, if it can use any."""
+    observed = all(site.observed for site in problem.program.of_kind("data"))
+    if _why_no_likelihood(problem, False, observed):
+        return None
+    return "ts.weighted" if _why_no_likelihood(problem, True, observed) else "ts.posterior"
+
+
+def or_posterior(problem: Any) -> str:
+    """The end of a remedy, without a full stop. Empty unless ``problem`` is one that has a likelihood."""
+    method = isinstance(problem, Problem) and posterior_method(problem)
+    return f", or use {method}" if method else ""
+
+
+def _why_not_simulated(problem: Problem) -> Iterator[Refusal]:
     for site in problem.sites.values():
         if site.derived_observation and site.noisy:
             yield Refusal("data", _PARTLY_OBSERVED.format(site.name))
         elif why := _why_not_drawn(problem.program, site):
-            yield Refusal(
-                "prior" if site.kind == "latent" else "data", f"Site {site.name!r} {why}, {_OR_LIKELIHOOD}"
-            )
+            yield Refusal("prior" if site.kind == "latent" else "data", f"Site {site.name!r} {why}")
     if not problem.repeatable:
         yield Refusal("data", _UNREPEATABLE.format(problem.program.of_kind("data", "factor")[0].name))
     elif refusal := feedback_refusal(problem):
-        yield refusal._replace(message=f"{refusal.message}, {_OR_LIKELIHOOD}")
+        yield refusal
 
 
 def likelihood_refusal(problem: Problem, *, gradient: bool = False, observed: bool = True) -> str | None:
     """Why the likelihood, or its gradient, cannot be evaluated; with ``observed=False``, on any data."""
+    if (why := _why_no_likelihood(problem, gradient, observed)) is None:
+        return None
+    return f"{why.message}{why.if_simulated if why.if_simulated and can_simulate(problem) else ''}."
+
+
+def _why_no_likelihood(problem: Problem, gradient: bool, observed: bool) -> _NoLikelihood | None:
     program = problem.program
     for site in program.of_kind("data"):
         if not site.sampled:
-            return (
+            return _NoLikelihood(
                 f"Site {site.name!r} is deterministic, so the data have no likelihood. "
-                f"Observe them through a distribution, {_OR_TRAIN}"
+                f"Observe them through a distribution",
+                _OR_TRAIN,
             )
         if observed and not site.observed:
-            return f"Site {site.name!r} has no observed data. Bind the model to data first: model.bind(...)."
+            return _NoLikelihood(
+                f"Site {site.name!r} has no observed data. Bind the model to data first: model.bind(...)"
+            )
     if not problem.repeatable:
-        return _UNREPEATABLE.format(program.of_kind("data", "factor")[0].name)
+        return _NoLikelihood(_UNREPEATABLE.format(program.of_kind("data", "factor")[0].name))
     for site in program.latents + program.of_kind("data", "factor"):
         if site.noisy and site.derived_observation:
-            return _PARTLY_OBSERVED.format(site.name)
+            return _NoLikelihood(_PARTLY_OBSERVED.format(site.name))
         if site.noisy:
-            return (
+            return _NoLikelihood(
                 f"Site {site.name!r} depends on random numbers from numpyro.prng_key(), which a likelihood "
-                f"would freeze. Draw them with numpyro.sample, {_OR_TRAIN}"
+                f"would freeze. Draw them with numpyro.sample",
+                _OR_TRAIN,
             )
         if site.family is dist.Delta:
-            return (
+            return _NoLikelihood(
                 f"Site {site.name!r} is a Delta, which has no density. Use numpyro.deterministic for a "
-                f"derived quantity, {_OR_TRAIN}"
+                f"derived quantity",
+                _OR_TRAIN,
             )
     for site in program.latents:
         if site.discrete and not observed:
-            return (
+            return _NoLikelihood(
                 f"Latent site {site.name!r} is discrete, and this method needs the marginal distribution of "
-                "each observation. Sum it out in the model (dist.MixtureSameFamily serves mixtures)."
+                "each observation. Sum it out in the model (dist.MixtureSameFamily serves mixtures)"
             )
         if site.free_shape is None and not site.discrete:
-            return (
-                f"Latent site {site.name!r} has a support with no unconstrained form. Reparameterise it, "
-                f"{_OR_TRAIN}"
+            return _NoLikelihood(
+                f"Latent site {site.name!r} has a support with no unconstrained form. Reparameterise it",
+                _OR_TRAIN,
             )
     reason = _missing_method(program, False) or _why_not_summed(problem)
     return reason or (_missing_method(program, True) or _lost_gradient(problem) if gradient else None)
 
 
 @lru_cache(maxsize=64)
-def _missing_method(program: Program, gradient: bool) -> str | None:
+def _missing_method(program: Program, gradient: bool) -> _NoLikelihood | None:
     """Names a site that has no ``log_prob``, or no gradient."""
     # A step of the model with no gradient fails at every site. It most likely feeds the data.
     sites = program.of_kind("data", "factor") + program.latents
@@ -191,48 +231,53 @@ def _missing_method(program: Program, gradient: bool) -> str | None:
 
     for site in sites if failure_of(sites) else ():
         if isinstance(failure := failure_of([site]), ModelError):
-            return str(failure)
+            return _NoLikelihood(str(failure).removesuffix("."))
         if failure:
             cause = str(failure).partition("\n")[0] or type(failure).__name__
             missing = "gradient" if gradient else "log_prob"
-            return f"Site {site.name!r} has no {missing} ({cause}). Provide one, {_OR_TRAIN}"
+            return _NoLikelihood(f"Site {site.name!r} has no {missing} ({cause}). Provide one", _OR_TRAIN)
     return None
 
 
-def _why_not_summed(problem: Problem) -> str | None:
+def _why_not_summed(problem: Problem) -> _NoLikelihood | None:
     """Why the discrete latent sites cannot be summed out exactly."""
     program, plan = problem.program, problem.program.enumeration
     names = frozenset(site.name for site in program.latents if site.discrete)
     for site in map(problem.sites.__getitem__, problem.targets):
         if read := names & ({site.name} if site.sampled else site.parents):
-            return (
+            return _NoLikelihood(
                 f"Target {site.name!r} needs the discrete site {min(read)!r}, which the likelihood methods "
-                "sum out. Name the other sites with @ts.simulator(targets=[...]), or use ts.train."
+                "sum out. Name the other sites with @ts.simulator(targets=[...])",
+                ", or use ts.train",
             )
     for site in program.latents:
         if any(site.moving_bounds) and not site.discrete and (read := site.parents & names):
-            return (
+            return _NoLikelihood(
                 f"The support of site {site.name!r} depends on the discrete site {min(read)!r}. Give it one "
-                f"support, {_OR_NUISANCE}"
+                f"support",
+                _OR_NUISANCE,
             )
     if plan is None:
         return None
     for site in plan.whole + plan.by_row:
         if site.states is None:
-            return (
+            return _NoLikelihood(
                 f"Latent site {site.name!r} is discrete, with no fixed and finite set of values. Sum it out "
-                f"in the model or give it integer bounds, {_OR_NUISANCE}"
+                f"in the model or give it integer bounds",
+                _OR_NUISANCE,
             )
     for reader in (name for name, axes in plan.axes.items() if axes is None):
-        return (
+        return _NoLikelihood(
             f"Latent site {plan.by_row[0].name!r} is discrete, and cannot be summed out row by row, because "
-            f"a row of site {reader!r} depends on other rows of it. Sum it out in the model, {_OR_NUISANCE}"
+            f"a row of site {reader!r} depends on other rows of it. Sum it out in the model",
+            _OR_NUISANCE,
         )
     terms = plan.count * sum(site.size for site in plan.readers)
     if plan.count > MOST_STATES or terms > _MOST_TERMS:
-        return (
+        return _NoLikelihood(
             f"Summing out the discrete site {plan.name!r} takes {plan.count:,} states and {terms:,} terms, "
-            f"and the limits are {MOST_STATES:,} and {_MOST_TERMS:,}. Sum it out in the model, {_OR_NUISANCE}"
+            f"and the limits are {MOST_STATES:,} and {_MOST_TERMS:,}. Sum it out in the model",
+            _OR_NUISANCE,
         )
     return None
 
@@ -250,7 +295,7 @@ def _has_nan_gradient(program: Program, inputs: Arrays, point: Any) -> Any:
     return jnp.isfinite(value) & jnp.isnan(gradient).any()
 
 
-def _lost_gradient(problem: Problem) -> str | None:
+def _lost_gradient(problem: Problem) -> _NoLikelihood | None:
     """An impossible state adds nothing to a sum, but its gradient may be NaN. Only values can show that."""
     program, inputs = problem.program, problem.inputs
     if program.enumeration is None:
@@ -258,11 +303,11 @@ def _lost_gradient(problem: Problem) -> str | None:
     with jax.enable_x64(True):
         for point in np.random.default_rng(0).uniform(-2, 2, (16, program.num_free)):
             if _has_impossible_state(program, inputs, point) and _has_nan_gradient(program, inputs, point):
-                return (
+                return _NoLikelihood(
                     f"Some values of the discrete site {program.enumeration.name!r} make the data "
                     "impossible, "
                     "and the gradient NaN. Sum it out in the model (with dist.ZeroInflatedPoisson, say), or "
-                    "use ts.weighted."
+                    "use ts.weighted"
                 )
     return None
 

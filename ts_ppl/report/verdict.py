@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import Literal, NamedTuple
 
+from ts_ppl.model.requirements import posterior_method
 from ts_ppl.report.outcomes import MEDIAN, NUTS, POSTERIOR, Outcomes, doubt, is_posterior
 from ts_ppl.report.predictive import SERIAL
 
@@ -69,15 +70,16 @@ def _agreement(outcomes: Outcomes) -> Iterator[Finding]:
             continue
         parameter, distance = _worst(outcomes, label, outcomes.best)
         gap = f"{distance:.2f} posterior standard deviations from the {outcomes.best} mean"
+        exact = posterior_method(outcomes.problem)
         if distance <= AGREES:
             yield Finding(
                 "good", f"{label} agrees with the exact posterior.", f"No estimate is more than {gap}."
             )
         elif distance <= DISAGREES:
-            detail = f"Its estimate of {parameter} is {gap}. For a final answer use ts.posterior."
+            detail = f"Its estimate of {parameter} is {gap}. For a final answer use {exact}."
             yield Finding("caution", f"{label} is near the exact posterior, but not on it.", detail)
         else:
-            detail = f"Its estimate of {parameter} is {gap}. Use ts.posterior, or train on more simulations."
+            detail = f"Its estimate of {parameter} is {gap}. Use {exact}, or train on more simulations."
             yield Finding("bad", f"{label} disagrees with the exact posterior.", detail)
 
 

@@ -12,6 +12,7 @@ from ts_ppl._core.errors import DataError
 from ts_ppl._core.limits import require_no_times
 from ts_ppl.batching.batch import Batch, Group, aligned, split
 from ts_ppl.model.problem import Problem
+from ts_ppl.model.requirements import or_posterior
 from ts_ppl.two_stage.reader import Reader, SizeError
 
 _CHUNK_VALUES, _CHUNK_SETS = 2**23, 2048
@@ -162,7 +163,7 @@ def _from_batch(reader: Reader, batch: Batch) -> DataSets:
             if not np.array_equal(stack[1:], stack[:-1], equal_nan=True):
                 raise DataError(
                     f"Argument {path} is part of the design, and differs between the data sets. An "
-                    "estimator is tied to one design; use ts.posterior or ts.mle on this batch."
+                    f"estimator is tied to one design. Train one for each{or_posterior(bound)}."
                 )
         for site, column in columns.items():
             observed = group.observations[site]

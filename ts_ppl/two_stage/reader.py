@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from ts_ppl._core.limits import require_no_times
 from ts_ppl.batching.batch import Batch
 from ts_ppl.model.feedback import plain_argument
 from ts_ppl.model.problem import Problem
+from ts_ppl.model.requirements import or_posterior
 from ts_ppl.two_stage.design import Design
 from ts_ppl.two_stage.layout import data_masks
 
@@ -165,7 +167,7 @@ class Reader:
         if len(given) == len(shape) and given[1:] == shape[1:]:
             remedy = (
                 "For i.i.d. data, train with a range sizes=(low, high) that holds this size. "
-                "Otherwise train for this size, or use ts.posterior."
+                f"Otherwise train for this size{self._or_posterior}."
             )
         elif self.fits(site, given[1:]):
             remedy = "Use estimate_many for a stack of data sets."
@@ -173,6 +175,10 @@ class Reader:
             f"Site {site!r}: the data have shape {given}, but the estimator takes {self.takes(site)}. "
             f"{remedy}"
         )
+
+    @cached_property
+    def _or_posterior(self) -> str:
+        return or_posterior(self.design and self.design.source)
 
     def takes(self, site: str) -> str:
         """The shapes that a site's data may have, as text."""
@@ -193,7 +199,7 @@ class Reader:
         if difference := self.design.difference(problem):
             raise DataError(
                 f"The estimator for site {next(iter(self.shapes))!r} was trained for another design: "
-                f"{difference}. Train on this problem, or use ts.posterior."
+                f"{difference}. Train on this problem{or_posterior(problem)}."
             )
         for site in self.shapes:
             self.require_mask(
