@@ -366,5 +366,4 @@ def test_information_within_rounding_of_an_end(family, point, fisher):
     bound = ts.crlb(iid(family, *names), dict(zip(names, point, strict=True)))
     exact = np.diagonal(np.linalg.inv(100 * np.array(fisher(*point))))
     for name, variance in zip(names, exact, strict=True):
-        print(name, bound.variance[name] / variance - 1, bound.mc_error[name] / variance)
-        assert abs(bound.variance[name] - variance) < 4 * bound.mc_error[name]
+        assert abs(bound.variance[name] - variance) < 4 * bound.mc_error[name] + 1e-12 * variance

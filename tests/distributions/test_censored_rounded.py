@@ -227,13 +227,15 @@ def test_tails_keep_their_sides_whichever_end_the_support_has(base, exact):
     limits = np.array([50.0, 90.0])
 
     @jax.jit
-    def terms():
+    def terms(values):
         return [
-            Censored(base, low=limits).log_prob(limits),
-            accurate(dist.LeftCensoredDistribution(base, np.ones(2, bool))).log_prob(limits),
-            Censored(base, high=limits).log_prob(limits),
-            accurate(dist.RightCensoredDistribution(base, np.ones(2, bool))).log_prob(limits),
+            Censored(base, low=limits).log_prob(values),
+            accurate(dist.LeftCensoredDistribution(base, np.ones(2, bool))).log_prob(values),
+            Censored(base, high=limits).log_prob(values),
+            accurate(dist.RightCensoredDistribution(base, np.ones(2, bool))).log_prob(values),
         ]
 
     with jax.enable_x64(True):
-        np.testing.assert_allclose(terms(), [exact.logcdf(limits)] * 2 + [exact.logsf(limits)] * 2, rtol=1e-6)
+        np.testing.assert_allclose(
+            terms(limits), [exact.logcdf(limits)] * 2 + [exact.logsf(limits)] * 2, rtol=1e-6
+        )

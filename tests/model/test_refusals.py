@@ -167,3 +167,24 @@ def test_obstacles_tell_priors_from_data():
         "stale scan": ["data"],
         "scale": ["data"],
     }
+
+
+def _boxed(y, improper=False):
+    prior = dist.ImproperUniform(dist.constraints.real, (), ()) if improper else dist.Normal()
+    box = ts.distributions.BlackBox(
+        lambda rng, m: rng.normal(m, size=12), numpyro.sample("m", prior), shape=12
+    )
+    numpyro.sample("y", box, obs=y)
+
+
+def test_a_message_recommends_only_what_the_model_can_use():
+    y = np.arange(12.0)
+    for improper, recommended in [(False, True), (True, False)]:
+        with pytest.raises(ts.ModelError, match="no log_prob") as refusal:
+            ts.posterior(ts.simulator(_boxed).bind(y, improper))
+        assert ("ts.train" in str(refusal.value)) == recommended
+    with pytest.raises(ts.ModelError, match=r"Give it a proper one\.$"):
+        ts.train(ts.simulator(_boxed).bind(y, True))
+    estimator = ts.train(ts.simulator(_boxed).bind(y), num_simulations=200)
+    with pytest.raises(ts.DataError, match=r"train for this size\.$"):
+        estimator.estimate(y[:5])

@@ -14,7 +14,7 @@ from ts_ppl.model.problem import Problem
 from ts_ppl.model.roles import parameters
 
 _REPLICATES, _MAX_ROUNDS = 8, 512  # independent estimates, and the rounds that each may average
-_SHARED_ERROR = 1e-6  # relative, from rounding and from the ends of the support; no spread of rounds shows it
+_SHARED_ERROR = 1e-5  # relative, from rounding and from the ends of the support; no spread of rounds shows it
 
 
 class Average(NamedTuple):

@@ -10,6 +10,7 @@ import numpyro.distributions as dist
 from scipy import special
 
 from ts_ppl._jax.callbacks import ufunc_on_host
+from ts_ppl.distributions.supports import is_discrete
 from ts_ppl.distributions.traced import TracedDistribution
 
 # Rough costs of one quantile, in draws, which decide whether drawing a whole sample is cheaper.
@@ -98,7 +99,7 @@ def _route(distribution: dist.Distribution) -> tuple[int, Callable[[Any, Any], A
             routes.append((inner[0], _transformed))
     elif _definer(distribution, "icdf") <= depth:
         routes.append((_CLOSED_FORM, lambda d, p: d.icdf(p)))
-    if _definer(distribution, "cdf") <= depth and not distribution.is_discrete:
+    if _definer(distribution, "cdf") <= depth and not is_discrete(distribution):
         routes.append((_BISECTION, _bisect))
     for route in routes:
         try:

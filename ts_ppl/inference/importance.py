@@ -240,6 +240,8 @@ class AdaptiveSampler:
         reason = sample.reason
         if not modes.complete:
             reason = INCOMPLETE
+        elif not len(modes.maxima) and not self.density.problem.program.has_hierarchy:
+            reason = "The density has no mode that the search could find. Check that the posterior is proper."
         elif not len(modes.maxima):
             reason = (
                 "The density has no mode, as in the funnel of a hierarchy, whose neck weighted draws miss. "

@@ -246,10 +246,12 @@ def _chain(
 def _faults(sample: Sample, modes: Modes) -> str:
     checks, faults = sample.diagnostics, []
     if checks["divergences"]:
+        hierarchy = sample.likelihood.group.problem.program.has_hierarchy
+        remedy = "Use a non-centred form for the hierarchy, or" if hierarchy else "Reparameterise, or use"
         faults.append(
             f"{checks['divergences']:.0f} transitions diverged at a target acceptance of "
-            f"{checks['target_accept_prob']:g}. Use a non-centred form for a hierarchy, or ts.weighted if "
-            "the data's support depends on a parameter."
+            f"{checks['target_accept_prob']:g}. {remedy} ts.weighted if the data's support depends on a "
+            "parameter."
         )
     if not checks["r_hat"] <= _WORST_R_HAT:
         advice = "The posterior has several modes; ts.posterior weights them."

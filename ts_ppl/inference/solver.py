@@ -16,7 +16,7 @@ from ts_ppl._core.progress import progress
 from ts_ppl._core.threads import single_blas
 from ts_ppl.batching.batch import Batch, Group, as_batch, warn_invalid
 from ts_ppl.model.problem import Problem
-from ts_ppl.model.requirements import require_likelihood
+from ts_ppl.model.requirements import likelihood_refusal, require_likelihood
 from ts_ppl.results.sample import Sample, target_shapes
 
 MOST_DRAWS = 2**24
@@ -120,9 +120,10 @@ def _impossible(problem: Problem) -> str:
 def require_dimension(problem: Problem, most: int, method: str) -> None:
     if (dimension := problem.program.num_free) > most:
         site = max(problem.program.latents, key=lambda site: site.size)
+        remedy = "Use fewer" if likelihood_refusal(problem, gradient=True) else "Use ts.posterior or ts.nuts"
         raise ModelError(
             f"The model has {dimension:,} free parameters, most of them at site {site.name!r}, and {method} "
-            f"takes at most {most:,}. Use ts.posterior or ts.nuts."
+            f"takes at most {most:,}. {remedy}."
         )
 
 

@@ -86,6 +86,12 @@ class Program:
         read = set().union(*(site.parents for site in self.of_kind("latent", "data", "factor")))
         return [site for site in self.of_kind("latent") if site.name in read or not site.imputed]
 
+    @cached_property
+    def has_hierarchy(self) -> bool:
+        """Does the prior of a continuous latent site read another?"""
+        names = {site.name for site in self.latents if not site.discrete}
+        return any(self.sites[name].parents & names for name in names)
+
     def ancestors(self, names: Iterable[str], known: Container[str] = ()) -> set[str]:
         """``names`` and all the sites that they are drawn from, short of the ``known`` ones."""
         reached: set[str] = set()

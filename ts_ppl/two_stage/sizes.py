@@ -11,6 +11,7 @@ import numpy as np
 from ts_ppl._core.errors import DataError, ModelError
 from ts_ppl._core.limits import require_memory
 from ts_ppl._core.seeds import entropy
+from ts_ppl.model.requirements import or_posterior
 from ts_ppl.model.resizing import site_that_reads_size
 from ts_ppl.model.rows import local_sites
 from ts_ppl.simulation.cache import Cache, Stream
@@ -22,7 +23,6 @@ from ts_ppl.two_stage.sources import ModelSource, RecordedSource, SimulationPlan
 _DISTINCT, _RUN = 64, 64
 _CHUNK_VALUES = 2**21
 _LARGEST_PROBE = 2**20
-_INSTEAD = "Leave sizes= out, or use ts.posterior on a batch."
 
 
 def checked_sizes(sizes: Any) -> Sizes:
@@ -166,6 +166,10 @@ class SizedSource(Source):
         return chunk | {s: v.reshape(last - first, -1, *v.shape[2:])[:, :size] for s, v in drawn.items()}
 
 
+def _instead(source: Source) -> str:
+    return f"Leave sizes= out{or_posterior(source.problem)}."
+
+
 def _common_rows(source: Source) -> int:
     """The number of rows that all the data sites share."""
     lengths = {shape[0] if shape else 1 for shape in source.data_shapes.values()}
@@ -174,7 +178,7 @@ def _common_rows(source: Source) -> int:
         raise ModelError(f"sizes= needs to see the rows of site {site!r}. Bind the model to several of them.")
     if len(lengths) > 1:
         raise ModelError(
-            f"sizes= needs one number of rows, but the data are {source.data_shapes}. {_INSTEAD}"
+            f"sizes= needs one number of rows, but the data are {source.data_shapes}. {_instead(source)}"
         )
     for block in source.blocks:
         causes = {"design": "differ in their covariates or limits", "series": "depend on one another"}
@@ -182,7 +186,7 @@ def _common_rows(source: Source) -> int:
         if cause or block.kind != "iid" or block.stacked:
             raise ModelError(
                 f"sizes= needs i.i.d. data, but the rows of site {block.sites[0]!r} "
-                f"{cause or 'are not known to be so'}. {_INSTEAD}"
+                f"{cause or 'are not known to be so'}. {_instead(source)}"
             )
     return lengths.pop()
 
@@ -206,7 +210,7 @@ def _local_sites(source: Source, sizes: Sizes) -> set[str]:
     probes = {*(min(size, _LARGEST_PROBE) for size in sizes), 2 * min(sizes[0], _LARGEST_PROBE) + 1}
     if site := site_that_reads_size(problem, sorted(probes), lambda: model.first(4), by_row, source.shapes):
         remedy = (
-            _INSTEAD
+            _instead(source)
             if problem.sites[site].sampled
             else "Leave it out of targets=, and compute it afterwards."
         )
