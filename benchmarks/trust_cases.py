@@ -431,9 +431,11 @@ def _widths(axis):
 
 def _refined(axis, masses):
     """As many nodes, closer together where the masses are large."""
-    need = (masses / masses.max()) ** 0.25
-    reached = np.append(0, np.cumsum(need[1:] + need[:-1] + 0.01))
-    return np.interp(np.linspace(0, reached[-1], len(axis)), reached, axis)
+    first, last = np.flatnonzero(masses > 1e-20 * masses.max())[[0, -1]]
+    kept = slice(max(first - 1, 0), last + 2)
+    need = (masses[kept] / masses.max()) ** 0.25
+    reached = np.append(0, np.cumsum(need[1:] + need[:-1] + 0.5))
+    return np.interp(np.linspace(0, reached[-1], len(axis)), reached, axis[kept])
 
 
 def _marginal(prior, axis, masses):

@@ -40,8 +40,8 @@ _WORST_K = 0.7
 _LEAST_ESS = 100
 # Pareto k ignores the scale of the tail, so it can be large where no weight is over a few times the usual.
 _EVEN = 5
-_MANY = 1000  # data sets
-_TAIL_ROUNDS = 6
+_FEW, _MANY = 32, 1000  # data sets
+_TAIL_ROUNDS = 8
 
 
 def weighted(
@@ -186,35 +186,41 @@ class AdaptiveSampler:
                     if not good and idle[i] < self.patience and np.abs(proposal.scales).max() < 1e100:
                         proposals[i] = proposal.adapted(draws.points[row], draws.log_weights[row])
         for i, sample in enumerate(best):
-            if sample and not sample.reason and self._count <= _MANY:
+            if sample and not sample.reason:
                 best[i] = self._into_tails(sample, sources[i], rng)
         return [sample and self._judged(sample, each) for sample, each in zip(best, modes, strict=True)]
 
     @np.errstate(all="ignore")
     def _into_tails(self, sample: Sample, proposal: StudentMixture, rng: np.random.Generator) -> Sample:
-        """Where a variance rests on a few far draws, moves part of the proposal out to them, step by step."""
-        latest, members = sample, np.array([sample.member])
-        for number in range(_TAIL_ROUNDS):
-            if not (heavy := latest.moments.tail_share > 0.1).any():
-                break
-            squares = np.nan_to_num(
-                ((latest.values - latest.moments.mean) / latest.moments.sd)[:, heavy] ** 2
+        """Moves part of the proposal outwards, round by round, until the sds hold still.
+
+        Weights that pass their checks can yet miss the ends of a curved ridge, or a tail that the sd rests
+        on. The signs are a few large weights, or a variance that comes from a few draws.
+        """
+        dimension, few = self.density.dimension, self._count <= _FEW
+        leniency, latest = 1 if few else 4, sample
+        uneven = dimension <= 8 and sample.diagnostics["largest_weight"] * sample.ess > leniency * _EVEN
+        if not (uneven or _variance_error(sample) > leniency * 0.08):
+            return sample
+        members, log_weights, calm = np.array([sample.member]), np.log(sample.weights), 0
+        for _ in range(_TAIL_ROUNDS):
+            mean, sd, tail_share = latest.moments
+            emphasis = np.nan_to_num(tail_share) + 0.05
+            squares = np.minimum(np.nan_to_num((latest.values - mean) / sd) ** 2, 1e100)
+            proposal = proposal.adapted(
+                latest.points, log_weights + np.log1p(squares @ emphasis / emphasis.sum())
             )
-            errors = np.linalg.norm(
-                latest.weights[:, None] * (squares - 1), axis=0
-            )  # of each variance, relative
-            if not errors.max() > (0.04 if number else 0.08):
-                break
-            tilt = 1 + squares @ (errors / errors.sum())
-            proposal = proposal.adapted(latest.points, np.log(latest.weights * tilt))
-            draws = self._draw(
-                members, [proposal], standard_draws(self._draws_in_round(4), self.density.dimension, rng)
-            )
+            standard = standard_draws(self._draws_in_round(4 if few else 2), dimension, rng)
+            draws = self._draw(members, [proposal], standard)
             if (fresh := _samples(self.density, draws, self.remedy, smooth=True)[0]) is None:
                 break
-            latest = fresh
+            latest, log_weights = fresh, draws.log_weights[0]
             if not latest.reason and latest.ess >= min(sample.ess, 8 * _LEAST_ESS):
                 sample = latest
+            moved = (np.abs(np.log(latest.moments.sd / sd)) > 0.02).any()
+            calm = 0 if moved or latest.reason or _variance_error(latest) > 0.04 else calm + 1
+            if calm > few:
+                break
         return sample
 
     @property
@@ -253,6 +259,15 @@ class AdaptiveSampler:
         return replace(
             sample, reason=reason, diagnostics=sample.diagnostics | {"modes": modes.num_substantial}
         )
+
+
+def _variance_error(sample: Sample) -> float:
+    """The largest relative Monte Carlo error of a variance that owes much to far draws; 0 if none does."""
+    mean, sd, tail_share = sample.moments
+    if not (heavy := tail_share > 0.1).any():
+        return 0.0
+    squares = ((sample.values[:, heavy] - mean[heavy]) / sd[heavy]) ** 2
+    return np.linalg.norm(np.nan_to_num(sample.weights[:, None] * (squares - 1)), axis=0).max()
 
 
 def _is_good(sample: Sample, number: int) -> bool:
