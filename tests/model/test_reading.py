@@ -259,3 +259,11 @@ def test_a_batch_aligns_labels_and_sets_invalid_members_aside():
     np.testing.assert_array_equal(batch.groups[0].varying["y"][:, :2], [[2, 3], [1, 4]])
     with pytest.raises(ts.DataError, match="no argument 'z'"):
         batch.problem.batch(z=[1])
+
+
+def test_a_correlation_matrix_may_have_a_rounded_diagonal():
+    model = ts.simulator(lambda y: numpyro.sample("y", dist.LKJ(2, jnp.exp(mean())), obs=y))
+    y = np.array([[1.0, 0.3], [0.3, np.nextafter(1, 2)]])
+    np.testing.assert_array_equal(model.bind(y).observed["y"], y)
+    with pytest.raises(ts.DataError, match="corr matrix"):
+        model.bind(1.1 * y)

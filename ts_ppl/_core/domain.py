@@ -48,6 +48,8 @@ class Domain:
         if self.circular:  # in either convention, but not in degrees
             return np.abs(values) < TURN + 0.01
         inside = np.isfinite(values)
+        if self.joint in ("corr_matrix", "corr_cholesky", "sphere"):  # a computed 1 may be rounded up
+            return inside & (np.abs(values) < 1 + 1e-6)
         inside &= values > self.low if self.open_low else values >= self.low
         inside &= values < self.high if self.open_high else values <= self.high
         if self.discrete and values.dtype.kind == "f":

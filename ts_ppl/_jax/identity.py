@@ -45,7 +45,11 @@ def _plain(value: Any) -> Any:
         return value.__qualname__
     if hasattr(value, "__array__") or isinstance(value, int | float | complex):
         array = np.asarray(value, order="C")
-        return str(array.dtype), array.shape, hashlib.sha256(array.reshape(-1).view(np.uint8)).hexdigest()
+        return (
+            str(array.dtype),
+            array.shape,
+            hashlib.sha256(array.reshape(-1).view(np.uint8).data).hexdigest(),
+        )
     if isinstance(value, jax.tree_util.PyTreeDef):
         return _plain((value.node_data(), value.children()))
     if dataclasses.is_dataclass(value) and not callable(value):

@@ -131,7 +131,8 @@ def is_built_in(node: Any) -> bool:
         return isinstance(node, int | float | str | weakref.ref | None) or hasattr(node, "__array__")
     if type(node).__module__.partition(".")[0] not in ("numpyro", "ts_ppl"):
         return False
-    if isinstance(node, dist.Distribution) and not vars(node).keys() <= _kept_attributes(type(node)):
+    family: Any = type(node)
+    if isinstance(node, dist.Distribution) and not vars(node).keys() <= _kept_attributes(family):
         return False
     return is_built_in(vars(node))
 

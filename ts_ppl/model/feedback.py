@@ -168,9 +168,13 @@ def _changes(source: Any, rows: int) -> Iterator[Iterator[Any]]:
     else:
         array, kind = _numbers(source), {list: np.ndarray.tolist}.get(type(source), np.asarray)
         rebuild: Any = jnp.asarray if isinstance(source, jax.Array) else kind
+
+        def with_column(j: int, values: np.ndarray) -> Any:
+            return rebuild(_with_column(array, np.s_[:, j], values))
+
         yield _variants(array, rows, rebuild)
         for j in range(min(array.shape[1], 64) if array.ndim == 2 else 0):
-            yield _variants(array[:, j], rows, lambda v, j=j: rebuild(_with_column(array, np.s_[:, j], v)))
+            yield _variants(array[:, j], rows, functools.partial(with_column, j))
 
 
 def _numbers(value: Any) -> np.ndarray:

@@ -67,7 +67,7 @@ def _ignores_key(program: Program, site: Site) -> bool:
     if "sample" not in base.methods:
         return isinstance(base.static.failures["sample"], NotImplementedError)
     traced = next(iter(base.methods["sample"].values()))
-    key = [frozenset()] * len(traced.constants) + [frozenset(["key"])]
+    key: list[frozenset[str]] = [frozenset()] * len(traced.constants) + [frozenset(["key"])]
     return not any(dependencies(traced.computation.jaxpr, key))
 
 

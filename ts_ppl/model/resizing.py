@@ -46,9 +46,9 @@ def _attempts(problem: Problem, size: int) -> Iterator[tuple[Declaration, Argume
     counts = [path for path, value in arguments.find(int, np.integer).items() if value == rows]
     for chosen in [*([path] for path in counts), counts] if len(counts) > 1 else [counts]:
         yield problem.simulator, arguments.with_values(dict.fromkeys(chosen, size))
-    for change in (cut, lambda value: count(cut(value))):
-        root = problem.simulator.model, problem.arguments.named
-        model, named = replace_enclosed(root, lambda _, value, change=change: change(value))
+    root = problem.simulator.model, problem.arguments.named
+    for change in (lambda _, value: cut(value), lambda _, value: count(cut(value))):
+        model, named = replace_enclosed(root, change)
         yield problem.simulator.with_model(model), problem.arguments.with_named(named)
 
 
@@ -88,9 +88,7 @@ def site_that_reads_size(
                 return site.name
         before, after = parameters_at(problem, draws, derived), parameters_at(other, moved, derived)
         for name, parameters in before.items():
-            families = {
-                each.sites[name].family and each.sites[name].family.__name__ for each in (problem, other)
-            }
+            families = {getattr(each.sites[name].family, "__name__", None) for each in (problem, other)}
             if parameters.keys() != after[name].keys() or len(families) > 1:
                 return name
             for old, new in ((parameters[path].values, after[name][path].values) for path in parameters):

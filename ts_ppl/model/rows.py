@@ -82,7 +82,8 @@ def rows_of(program: Program) -> Rows:
     dimensions = Dimensions(traced)
     inputs, sampled = jax.tree.structure(arguments).unflatten(dimensions.inputs)
     derived, parameters, _ = jax.tree.structure(results).unflatten(dimensions.outputs)
-    values, plates = sampled | derived, {}
+    values = sampled | derived
+    plates: dict[str, int] = {}
     for site in sites:
         for dimension, plate in zip(values[site.name], site.dims, strict=True):
             if plate is not None:

@@ -208,7 +208,7 @@ def record(
             handlers.substitute(substitute_fn=tracer.visit),
         ):
             arguments.with_values(dict(zip(inputs, arrays, strict=True))).call(model)
-        leaves = []
+        leaves: list[Any] = []
         for name, message in trace.items():
             is_array = message["type"] == "deterministic" and hasattr(message["value"], "shape")
             if is_array or message["type"] in ("sample", "param"):

@@ -72,7 +72,8 @@ def label_difference(stored: Labels, given: Labels) -> str | None:
 
 def _arrays(program: Program, names: tuple[str, ...], inputs: Any, values: Any, key: Any) -> dict[Any, Any]:
     """By site and path: each parameter; and what a distribution of the user's own draws, with its density."""
-    trace, arrays = program.trace(inputs, values, key=key), {}
+    trace = program.trace(inputs, values, key=key)
+    arrays: dict[Any, Any] = {}
     for name in names:
         part = subject(trace[name])
         arrays |= {(name, path): array for path, array in parts_of(part).arrays.items()}
@@ -175,7 +176,8 @@ class Signature:
             {place: _sums(values)[0] for place, values in signature._arrays(problem, block).items()}
             for block in _blocks(problem, np.arange(NUM_DRAWS))
         ]
-        for (name, path), sums in joined(blocks).items():
+        for name, path in blocks[0]:
+            sums = np.concatenate([block[name, path] for block in blocks])
             signature.sums[name][path] = sums[:1] if (sums == sums[0]).all() else sums
         return signature
 

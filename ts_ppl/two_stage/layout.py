@@ -118,7 +118,7 @@ def _complete_rows(problem: Problem, masks: Mapping[str, np.ndarray]) -> list[Bl
             [np.broadcast_to(masks.get(s.name, True), s.shape).reshape(rows, -1).all(1) for s in sites]
         )
         linked = any(a.name in b.parents or a.parents & b.parents & local for a, b in permutations(sites, 2))
-        if linked and (seen != seen[0]).any() and (keep := seen.all(0)).sum() > 2:
+        if linked and (seen != seen[0]).any() and (keep := np.asarray(seen.all(0))).sum() > 2:
             columns = sum(site.size for site in sites) // rows
             blocks.append(Block(tuple(site.name for site in sites), int(keep.sum()), columns, keep=keep))
     return blocks
