@@ -74,11 +74,22 @@ def test_a_maximum_at_infinity_is_named_and_spares_the_other_parameters():
     assert np.isnan(result.sd["c"])
 
 
-@pytest.mark.slow
-def test_vague_degrees_of_freedom_match_the_grid():
+@ts.simulator
+def student_by_factor(y):
+    numpyro.factor("y", dist.StudentT(numpyro.sample("t", dist.LogNormal(0, 10))).log_prob(y).sum())
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        student_by_factor,
+        pytest.param(one_parameter(dist.LogNormal(0, 10), dist.StudentT), marks=pytest.mark.slow),
+    ],
+)
+def test_vague_degrees_of_freedom_match_the_grid(model):
     y, df = np.random.default_rng(1).standard_t(4, 50), np.geomspace(0.3, 1e8, 4000)
     weights = special.softmax(stats.t.logpdf(y[:, None], df).sum(0) - np.log(df) ** 2 / 200)
-    result = ts.posterior(one_parameter(dist.LogNormal(0, 10), dist.StudentT).bind(y))
+    result = ts.posterior(model.bind(y))
     assert result.mmae["t"] == pytest.approx(np.interp(0.5, weights.cumsum(), df), rel=0.02)
 
 

@@ -13,6 +13,7 @@ from ts_ppl._core.domain import TURN
 from ts_ppl._core.labels import Shapes, unflatten
 from ts_ppl.batching.batch import Group
 from ts_ppl.inference.evaluation import PointFunction
+from ts_ppl.inference.rounding import has_written_density, unless_rounded_away
 from ts_ppl.model.problem import Problem
 from ts_ppl.model.program import Density, Program
 
@@ -157,9 +158,12 @@ def _density(program: Program, inputs: Any, point: Any, coordinates: Coordinates
 def _terms(
     program: Program, inputs: Any, point: Any, targets: tuple[str, ...], coordinates: Coordinates
 ) -> Any:
-    terms = _density(program, inputs, point, coordinates)
-    values = [terms.values[name] for name in targets]
-    return concatenated([terms.log_likelihood, terms.log_prior + terms.log_jacobian, *values])
+    def side_by_side(point: Any) -> Any:
+        terms = _density(program, inputs, point, coordinates)
+        values = [terms.values[name] for name in targets]
+        return concatenated([terms.log_likelihood, terms.log_prior + terms.log_jacobian, *values])
+
+    return unless_rounded_away(side_by_side, point) if has_written_density(program) else side_by_side(point)
 
 
 def _gradient(program: Program, inputs: Any, point: Any, with_prior: bool, coordinates: Coordinates) -> Any:

@@ -185,10 +185,8 @@ class AdaptiveSampler:
                     idle[i] = 0 if old is None or sample.ess > 1.2 * old.ess else idle[i] + 1
                     if not good and idle[i] < self.patience and np.abs(proposal.scales).max() < 1e100:
                         proposals[i] = proposal.adapted(draws.points[row], draws.log_weights[row])
-        for i, sample in enumerate(best):
-            if sample and not sample.reason:
-                best[i] = self._into_tails(sample, sources[i], rng)
-        return [sample and self._judged(sample, each) for sample, each in zip(best, modes, strict=True)]
+        best = [sample and self._judged(sample, each) for sample, each in zip(best, modes, strict=True)]
+        return [s if not s or s.reason else self._into_tails(s, sources[i], rng) for i, s in enumerate(best)]
 
     @np.errstate(all="ignore")
     def _into_tails(self, sample: Sample, proposal: StudentMixture, rng: np.random.Generator) -> Sample:
@@ -216,7 +214,7 @@ class AdaptiveSampler:
                 break
             latest, log_weights = fresh, draws.log_weights[0]
             if not latest.reason and latest.ess >= min(sample.ess, 8 * _LEAST_ESS):
-                sample = latest
+                sample = replace(latest, diagnostics=sample.diagnostics | latest.diagnostics)
             moved = (np.abs(np.log(latest.moments.sd / sd)) > 0.02).any()
             calm = 0 if moved or latest.reason or _variance_error(latest) > 0.04 else calm + 1
             if calm > few:
