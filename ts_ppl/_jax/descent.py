@@ -54,6 +54,7 @@ class Schedule:
     learning_rate: float
     weight_decay: float = 0.01
     patience: int = 4  # checks, 100 steps apart, that may show overfitting before training stops
+    remedy: str = "Narrow the priors, or choose another summary."  # what the user can do if it diverges
 
 
 class _SoapState(NamedTuple):
@@ -151,8 +152,7 @@ def descend(
             if not (np.isfinite(state.right[0]).all() and recent[-1] < start + 10):
                 raise FitError(
                     f"The network diverged by step {(i + 1) * _ROUND}: its loss went from {start:.3g} to "
-                    f"{recent[-1]:.3g}. Lower learning_rate (now {schedule.learning_rate:g}), and check "
-                    "that a custom loss and its gradient are finite."
+                    f"{recent[-1]:.3g}. {schedule.remedy}"
                 )
             state, bases = _rebased(state, bases)
             bar.update(_ROUND)

@@ -1,10 +1,12 @@
 """The default second stage: linear where that is enough, and a network where it is not."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
 
+from ts_ppl._core.errors import FitError
 from ts_ppl.regressors.base import Rule, Task
 from ts_ppl.regressors.linear.correction import completed, corrected
 from ts_ppl.regressors.network.regressor import Network
@@ -60,8 +62,9 @@ def fit_automatically(task: Task, larger: Callable[[], Task], local: bool = Fals
         if gain < _NEGLIGIBLE_GAIN and _looks_gaussian(linear, task):
             return with_decision(completed(linear, task), task, [32])
     full = larger()
-    network = Network().after(pilot, full)
-    if not _is_clearly_better(linear, network, full):
-        return network
+    with suppress(FitError):  # a network that diverges leaves the linear rule
+        network = Network().after(pilot, full)
+        if not _is_clearly_better(linear, network, full):
+            return network
     rest = full.training.take(slice(len(task.training), None))
     return with_decision(completed(linear, replace(task, rest=rest.blocks)), full, [32])

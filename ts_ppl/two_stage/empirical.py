@@ -1,6 +1,7 @@
 """What draws alone show of a site's support and of the structure of its rows, where no model tells."""
 
 from dataclasses import replace
+from itertools import combinations_with_replacement
 
 import numpy as np
 
@@ -22,17 +23,36 @@ def empirical_domains(sample: Data, data: Data) -> dict[str, Domain]:
     return domains
 
 
-def with_empirical_kind(block: Block, table: np.ndarray) -> Block:
-    """``block`` with the kind that rank tests on the data sets ``(data sets, columns, rows)`` suggest."""
+def condition_curves(conditions: np.ndarray) -> np.ndarray | None:
+    """Curves that span smooth functions of each row's ``conditions`` ``(rows, k)``; None if all are alike."""
+    settings, which = np.unique(conditions, axis=0, return_inverse=True)
+    if len(settings) < 2:
+        return None
+    if len(settings) <= min(12, len(conditions) // 4):
+        return span(np.eye(len(settings))[which.ravel()])[:, 1:]
+    varying = conditions[:, np.ptp(conditions, axis=0) > 0]
+    scaled = 2 * (varying - varying.min(0)) / np.ptp(varying, axis=0) - 1
+    degree = 5 if scaled.shape[1] == 1 else 3 if scaled.shape[1] == 2 else 2 if scaled.shape[1] < 5 else 1
+    terms = (t for d in range(degree) for t in combinations_with_replacement(range(scaled.shape[1]), d + 1))
+    return span(np.column_stack([scaled[:, term].prod(1) for term in terms]), 24)[:, 1:]
+
+
+def with_empirical_kind(block: Block, table: np.ndarray, curves: np.ndarray | None = None) -> Block:
+    """``block`` with the kind that rank tests on the data sets ``(data sets, columns, rows)`` suggest.
+
+    ``curves`` are those of the rows' known conditions.
+    """
     table = table[np.isfinite(table).all((1, 2))]
     count, _, rows = table.shape
     shuffled = np.random.default_rng(0).permuted(table, axis=-1)
 
-    def evidence(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def evidence(values: np.ndarray, design: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
         centred = values - np.median(values, axis=-1, keepdims=True)
         scores = np.tanh(centred / (np.abs(centred).mean(-1, keepdims=True) + 1e-300))
         both = np.concatenate([scores, np.abs(scores)], axis=1)
         both = both - both.mean(-1, keepdims=True)
+        if design is not None:
+            both -= both @ design @ design.T / rows
         both /= np.sqrt(np.square(both).mean(-1, keepdims=True)) + 1e-12
         products = [np.vecdot(both[..., k:], both[..., :-k]) for k in range(1, min(13, rows))]
         lagged = np.stack(products, -1).reshape(count, -1)
@@ -41,13 +61,24 @@ def with_empirical_kind(block: Block, table: np.ndarray) -> Block:
         moments = np.concatenate([lagged, lagged**2, both.reshape(count, -1)[:, :2000]], axis=1)
         return moments, top
 
-    (seen, seen_top), (null, null_top) = evidence(table), evidence(shuffled)
-    gap = seen - null
-    scores = np.abs(gap.mean(0)) / (gap.std(0) + 1e-12) * count**0.5
-    if scores.max() < 5.5 and seen_top < 1.3 * null_top:
+    def departures(design: np.ndarray | None = None) -> tuple[np.ndarray, float]:
+        """From shuffled rows: each moment's in standard errors, and the strongest curve's as a ratio."""
+        (moments, top), (null, null_top) = evidence(table, design), evidence(shuffled, design)
+        gap = moments - null
+        return np.abs(gap.mean(0)) / (gap.std(0) + 1e-12) * count**0.5, top / null_top
+
+    scores, strength = departures()
+    if scores.max() < 5.5 and strength < 1.3 and curves is None:
         return block
     # Rows that differ in distribution may be unrelated features, which only the values themselves keep.
     block = replace(block, whole=bool(np.quantile(scores[-min(2000, 2 * block.columns * rows) :], 0.75) > 3))
     centred = table - table.mean(-1, keepdims=True)
     flat = centred.reshape(-1, rows)[:2048]
-    return replace(block, kind="series", design=span(flat.T, 16)[:, 1:] if seen_top > 2 * null_top else None)
+    shown = span(flat.T, 16)[:, 1:]
+    design = shown if curves is None and strength > 1.3 and rows > 4 * shown.shape[1] else curves
+    # Independent trials under different conditions resemble their neighbours only through those conditions.
+    if design is not None and departures(design)[0][: 4 * block.columns * min(12, rows - 1)].max() < 5.5:
+        return replace(
+            block, kind="design", design=design, dispersion=None if block.domain.discrete else design[:, :12]
+        )
+    return replace(block, kind="series", design=shown if strength > 2 else curves)

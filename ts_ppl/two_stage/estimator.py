@@ -57,7 +57,7 @@ class Estimator(TrainedStages, Printable):
     @property
     def validation(self) -> pd.DataFrame:
         """Errors on held-out simulations. ``shrinkage`` is the median error over the prior's own, so that 1
-        means that nothing was learned."""
+        means that nothing was learned. Where most of the prior is one value, mean errors stand in."""
         return pd.DataFrame(self.held_out, index=pd.Index(entry_names(self.support.shapes), name="parameter"))
 
     @property
@@ -142,7 +142,12 @@ class Estimator(TrainedStages, Printable):
         return replace(Estimator.of(local).estimate(problem), method="Refined Two-Stage")
 
     def save(self, path: str | PathLike[str]) -> None:
-        """Write the estimator to one file, which ``ts.load`` reads. If that fails, an older file stays."""
+        """Write the estimator to one file, which ``ts.load`` reads. If that fails, an older file stays.
+
+        The file holds no recorded pair and none of the bound data, only what was fitted to them, such as the
+        range of each summary. It does hold a fixed design: a basis of the covariates, the mask, and any known
+        errors or censoring limits, row by row.
+        """
         try:
             FORMAT.save(Path(path), without_code(self._stages()))
         except UnstorableError as failure:

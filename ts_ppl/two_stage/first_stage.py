@@ -1,7 +1,7 @@
 """The first stage of an estimator: its summaries, side by side."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
@@ -14,7 +14,7 @@ from ts_ppl.summaries import Identity, LeastSquares
 from ts_ppl.summaries.base import Applied, Context, Part, Summary, side_by_side
 from ts_ppl.summaries.block import SIZE, Data, Ranks, Sizes, nominal_size
 from ts_ppl.summaries.defaults import default_parts
-from ts_ppl.summaries.function import FunctionSummary
+from ts_ppl.summaries.function import FunctionPart, FunctionSummary
 from ts_ppl.summaries.iid.quantiles import Quantiles
 from ts_ppl.summaries.score import ScorePart
 
@@ -45,10 +45,15 @@ def _sample_quantiles(part: Part) -> tuple[str, int, Quantiles] | None:
 
 @dataclass(frozen=True, eq=False)
 class FirstStage:
-    """With ``sizes``, the sample size follows the parts' summaries, and data hold it under ``SIZE``."""
+    """With ``sizes``, the sample size follows the parts' summaries, and data hold it under ``SIZE``.
+
+    Attributes:
+        constants: By part, the value of each summary that only rounding moves, and NaN for the others.
+    """
 
     parts: tuple[Part, ...]
     sizes: Sizes | None = None
+    constants: dict[int, np.ndarray] = field(default_factory=dict)
 
     @classmethod
     def of(cls, summary: Any, context: Context) -> "FirstStage":
@@ -60,7 +65,8 @@ class FirstStage:
                     f"The summary {part.description} is tied to one sample size. Choose another, such as "
                     "Quantiles or Moments, or leave sizes= out."
                 )
-        return cls(tuple(parts), context.sizes)
+        constants = {i: _constants(part, context) for i, part in enumerate(parts)}
+        return cls(tuple(parts), context.sizes, {i: v for i, v in constants.items() if np.isfinite(v).any()})
 
     def at(self, size: int) -> "FirstStage":
         """A first stage of the same kind for one sample size."""
@@ -71,7 +77,7 @@ class FirstStage:
             if isinstance(part, Applied):
                 rows = part.block.rows // nominal_size(self.sizes) * size
                 parts[i] = replace(part, block=replace(part.block, rows=rows))
-        return FirstStage(tuple(parts))
+        return replace(self, parts=tuple(parts), sizes=None)
 
     @property
     def description(self) -> str:
@@ -109,7 +115,9 @@ class FirstStage:
 
     def encode(self, summaries: Sequence[np.ndarray]) -> Inputs:
         """What the second stage sees of the output of ``summarise``."""
-        by_part = summaries[: len(self.parts)]
+        by_part = list(summaries[: len(self.parts)])
+        for i, constants in self.constants.items():
+            by_part[i] = np.where(np.isnan(constants), by_part[i], constants)
         with np.errstate(all="ignore"):
             encodings = [part.encode(summary) for part, summary in zip(self.parts, by_part, strict=True)]
             core, extra = (np.concatenate(arrays, axis=1) for arrays in zip(*encodings, strict=True))
@@ -128,6 +136,35 @@ class FirstStage:
             for part, summary in zip(self.parts, summaries, strict=False):
                 names += part.names(part.encode(summary[:1]).core.shape[1])
         return [*names, "sample size"] if self.sizes else names
+
+
+def _constants(part: Part, context: Context) -> np.ndarray:
+    """The value of each summary that a change in the data's last bits moves as much as anything does.
+
+    A row sum of shares is one. Scaled up as a feature, its rounding error would steer the estimate.
+    """
+    if isinstance(part, Applied) and part.block.columns > 1 and not context.is_smooth(part.block):
+        data = {site: np.asarray(context.sample()[site][:64]) for site in part.block.sites}
+    elif isinstance(part, FunctionPart):
+        data = dict(context.probes())
+    else:
+        return np.zeros(0)
+    rng, nudged = np.random.default_rng(0), dict(data)
+    for site, values in data.items():
+        if values.dtype.kind == "f":
+            _, which, counts = np.unique(values, return_inverse=True, return_counts=True)
+            # Whole numbers and values that recur are exact, and a summary may count them.
+            inexact = (counts[which].reshape(values.shape) == 1) & (values != values.round())
+            bits = 1e-7 if np.array_equal(values, values.astype(np.float32)) else 4e-16
+            nudged[site] = values * (1 + bits * inexact * rng.choice([-1, 1], values.shape))
+    before, again, after = (part.summarise(version) for version in (data, data, nudged))
+    if before.shape != after.shape or not np.array_equal(before, again, equal_nan=True):
+        return np.zeros(0)
+    change, extent = np.abs(after - before).max(0), np.ptp(before, axis=0)
+    is_constant = (change > 0.1 * extent) & (extent > 0) | (change > 0) & (
+        change < 1e-6 * np.abs(before).min(0)
+    ) & (extent == 0)
+    return np.where(is_constant, np.median(before, axis=0), np.nan)
 
 
 def _in_pieces(part: Part, data: Data) -> np.ndarray:

@@ -16,7 +16,7 @@ from ts_ppl.model.sites import Site
 from ts_ppl.model.structure import Parameter, are_exchangeable, covariances, curves, parameters_at
 from ts_ppl.summaries.block import Block, Data
 from ts_ppl.summaries.regression.least_squares import span
-from ts_ppl.two_stage.empirical import empirical_domains, with_empirical_kind
+from ts_ppl.two_stage.empirical import empirical_domains, condition_curves, with_empirical_kind
 
 _NOISE_FIELDS = {"scale", "variance", "covariance_matrix", "scale_tril"}
 _NORMAL = (dist.Normal, dist.LogNormal, dist.MultivariateNormal)
@@ -137,7 +137,11 @@ def _opaque(problem: Problem, block: Block, draws: Data) -> Block:
     iid = bool(only) and all(box.has_iid_rows for box in only)
     if block.kind == "plain" or (iid and not problem.sites[block.sites[0]].scanned):
         return block
-    return with_empirical_kind(block, block.domain.to_real(block.read(sample)))
+    inputs = (problem.inputs[path] for path in sorted(problem.program.inputs_read(block.sites, "base")))
+    conditions = [values.reshape(block.rows, -1) for values in inputs if values.shape[:1] == (block.rows,)]
+    known = np.hstack([np.zeros((block.rows, 0)), *conditions])
+    curves = condition_curves(known) if known.size and np.isfinite(known).all() else None
+    return with_empirical_kind(block, block.domain.to_real(block.read(sample)), curves)
 
 
 def _described(problem: Problem, block: Block) -> Block:

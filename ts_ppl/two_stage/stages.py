@@ -44,6 +44,7 @@ class Probes:
     """A few examples, by which the user's code is recognised when an estimator is loaded.
 
     They are summaries with their parameters; and, if the first stage runs the user's code, some data sets.
+    Recorded pairs may be private, so theirs are made up.
     """
 
     inputs: Inputs
@@ -52,14 +53,37 @@ class Probes:
     blocks: tuple[Block, ...]
 
     @classmethod
-    def keep(cls, context: Context, first_stage: FirstStage, task: Task) -> "Probes":
-        held = task.held_out.take(np.arange(min(NUM_PROBES, len(task.held_out))))
+    def keep(cls, context: Context, first_stage: FirstStage, task: Task, recorded: bool) -> "Probes":
+        held, count = task.held_out, min(NUM_PROBES, len(task.held_out))
+        *inputs, targets = (
+            _made_up(a, count) if recorded else a[:count].copy() for a in (*held.inputs, held.targets)
+        )
         if all(
             isinstance(part, Applied) and type(part.summary).__module__.startswith("ts_ppl.")
             for part in first_stage.parts
         ):
-            return cls(held.inputs, held.targets, {}, ())
-        return cls(held.inputs, held.targets, context.probes(), tuple(context.blocks))
+            return cls(Inputs(*inputs), targets, {}, ())
+        data = context.probes()
+        if recorded:
+            sample = context.sample()
+            data = {s: _made_up(sample[s], len(v))[:, *map(slice, v.shape[1:])] for s, v in data.items()}
+        return cls(Inputs(*inputs), targets, data, tuple(context.blocks))
+
+
+def _made_up(records: np.ndarray, count: int) -> np.ndarray:
+    """``count`` rows in the range of ``records`` that are none of them.
+
+    An entry lies between the middle two of eight records. A whole number, which may be a label, comes from a
+    record that is chosen anew for each entry.
+    """
+    rng = np.random.default_rng(0)
+    rows = []
+    for _ in range(count):
+        some = np.sort(records[rng.choice(len(records), 8, replace=False)], axis=0)
+        labels = np.take_along_axis(some, rng.integers(8, size=(1, *some.shape[1:])), 0)[0]
+        between = some[3] + rng.uniform(0.2, 0.8) * np.subtract(some[4], some[3], dtype=float)
+        rows.append(np.where((some % 1 == 0).all(0), labels, between))
+    return np.array(rows).astype(records.dtype)
 
 
 class _Answers(NamedTuple):
@@ -180,11 +204,14 @@ def calibrate(fit: SecondStageFit, collector: Collector, reader: Reader, false_a
     held, guess = predictions.task.held_out, predictions.held_out
     errors = np.abs(flatten(support.project(guess.point, guess.scale), support.shapes) - held.targets)
     spread = np.abs(held.targets - np.median(held.targets, axis=0))
+    # Where most draws are one value, or all but, the medians say nothing and the means have to.
+    by_median, by_mean = (size(errors, axis=0) / size(spread, axis=0) for size in (np.median, np.mean))
+    shrinkage = np.where(by_median < 2, by_median, np.nan_to_num(by_mean, nan=1.0).clip(max=2))
     scores = {
         "rmse": np.sqrt(held.mean(errors**2)),
         "prior sd": np.sqrt(held.mean((held.targets - held.mean(held.targets)) ** 2)),
         "median error": np.median(errors, axis=0),
-        "shrinkage": np.median(errors, axis=0) / np.maximum(np.median(spread, axis=0), 1e-300),
+        "shrinkage": shrinkage,
     }
     return TrainedStages(
         reader, collector.first_stage, rule, support, calibration, typicality, task.loss, scores

@@ -148,7 +148,7 @@ def train(
         "risk": risk,
         "seconds": time.perf_counter() - started,
     }
-    probes = Probes.keep(context, first_stage, fit.task)
+    probes = Probes.keep(context, first_stage, fit.task, recorded=pairs.available is not None)
     return Estimator.of(replace(stages, rule=final_rule, training=record, probes=probes))
 
 

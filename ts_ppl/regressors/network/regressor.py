@@ -46,7 +46,8 @@ class Network(Regressor):
         batch_size = (512 if count > 50_000 else 256) if self.batch_size == "auto" else self.batch_size
         steps = self.steps or int(np.clip(25 * count / (batch_size or count), 300, 2000))
         decay = float(np.clip(600 / count, 0.01, 0.3))
-        return Schedule(steps, batch_size, self.learning_rate, decay, self.patience)  # type: ignore[arg-type]
+        remedy = f"Lower the Network's learning_rate (now {self.learning_rate:g})."
+        return Schedule(steps, batch_size, self.learning_rate, decay, self.patience, remedy)  # type: ignore[arg-type]
 
     def after(self, pilot: Rule, task: Task) -> Rule:
         return with_decision(with_network(pilot, task, self.hidden(task), self.schedule(task)), task, [32])

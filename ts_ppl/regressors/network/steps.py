@@ -175,4 +175,6 @@ def with_decision(rule: Rule, task: Task, hidden: list[int]) -> Rule:
     """``rule``, which estimates the posterior mean, and a shift from there to the minimiser of the loss."""
     if task.loss == Squared():
         return rule
-    return with_network(rule, task, hidden, Schedule(500, 1024, 0.01, weight_decay=0.0), point_only=True)
+    remedy = "Check that a custom loss and its gradient are finite, or narrow the priors."
+    schedule = Schedule(500, 1024, 0.01, weight_decay=0.0, remedy=remedy)
+    return with_network(rule, task, hidden, schedule, point_only=True)

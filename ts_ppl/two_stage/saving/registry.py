@@ -33,14 +33,15 @@ from ts_ppl.two_stage.support import Support
 from ts_ppl.two_stage.typicality import Typicality
 
 
-def _add_boxes(tree: dict[str, Any], tensors: Any) -> None:
-    """Format 1 holds no calls of a black box. Its signature stays, under its own tag."""
+def _from_format_1(tree: dict[str, Any], tensors: Any) -> None:
+    """Format 1 holds no calls of a black box, constant summaries or local fits. Its signature stays."""
     if design := tree["fields"]["reader"]["fields"]["design"]:
         design["fields"]["boxes"] = {"dict": []}
+    tree["fields"]["first_stage"]["fields"]["constants"] = {"dict": []}
 
 
 # Entry i turns the tree and the tensors of format i + 1 into those of format i + 2, in place.
-MIGRATIONS: list[Migration] = [_add_boxes]
+MIGRATIONS: list[Migration] = [_from_format_1]
 
 CLASSES: dict[str, type] = {
     "estimator": TrainedStages,
