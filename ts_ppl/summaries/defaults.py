@@ -20,6 +20,7 @@ from ts_ppl.summaries.base import Context, Part, TableSummary, standardise
 from ts_ppl.summaries.block import Block
 from ts_ppl.summaries.iid.censored import CensoredQuantiles
 from ts_ppl.summaries.iid.frequencies import atoms
+from ts_ppl.summaries.iid.harmonics import Harmonics
 from ts_ppl.summaries.iid.mixture import MixtureQuantiles
 from ts_ppl.summaries.regression.bands import Bands
 from ts_ppl.summaries.regression.quadratic_forms import QuadraticForms
@@ -56,6 +57,8 @@ def default_parts(context: Context) -> list[Part]:
 
 
 def _for_exchangeable(block: Block, context: Context) -> Choice:
+    if block.domain.circular:
+        return [(Harmonics(), block)]
     quantiles = (
         MixtureQuantiles(56, block.clusters)
         if 1 < block.clusters <= 6 and block.columns == 1 and block.rows >= 20

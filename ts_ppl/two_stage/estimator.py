@@ -138,7 +138,7 @@ class Estimator(TrainedStages, Printable):
         start = self.quietly(problem)
         plan = SimulationPlan(entropy(seed), sizes=self.reader.sizes, runner=Runner.of(executor, None, None))
         with single_blas():
-            local = refined_stages(self._stages(), ModelSource(problem, plan), start, seed, num_simulations)
+            local = refined_stages(self._stages(), ModelSource(problem, plan), start, num_simulations)
         return replace(Estimator.of(local).estimate(problem), method="Refined Two-Stage")
 
     def save(self, path: str | PathLike[str]) -> None:
@@ -166,6 +166,7 @@ class Estimator(TrainedStages, Printable):
         facts |= {
             "first stage": self.first_stage.description,
             "second stage": self.rule.description,
+            **{local.description: local.rule.description for local in self.local_fits},
             "objective": f"{record['risk']} risk, {loss} loss",
             "training": f"{record['simulations']:,} simulations{dropped}, {record['seconds']:.1f} s",
             "atypical": f"flags about {self.typicality.false_alarm:.1%} of the model's own data",

@@ -1,9 +1,10 @@
 """Reduces a source's pairs to training examples, one chunk at a time."""
 
+import functools
 import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -147,8 +148,32 @@ class Collector:
                 yield examples
 
     def warn(self) -> None:
-        if self.dropped > _WARN_DROPPED * self.count:
+        if self._failed_over(_WARN_DROPPED):
             warnings.warn(self._dropped_message(), ReliabilityWarning, stacklevel=3)
+
+    def _failed_over(self, share: float) -> bool:
+        """Were more than this share dropped, other than by overflow?
+
+        No real data set overflows, so the posterior of real data is the same without such simulations. One
+        that fails where real data could arise takes a part of the prior with it.
+        """
+        return self.dropped > share * self.count and self.dropped * self._failures > share * self.count
+
+    @functools.cached_property
+    def _failures(self) -> float:
+        """The share of failures among the unusable pairs, judged from the first few hundred."""
+        source = self.source
+        pairs = {name: np.asarray(values) for name, values in source.sample.items()}
+        data, targets = np.abs(flatten(pairs, source.data_shapes)), np.abs(flatten(pairs, source.shapes))
+        # Overflow is the far end of a range of huge values, whereas a solver that gives up jumps to infinity.
+        reaches_far = (np.isfinite(data) & (data > 1e30)).any() or (
+            np.isfinite(targets) & (targets > 1e15)
+        ).any()
+        is_tiny = (targets < 1e-15) & ((targets > 0) & (targets < 1e-15)).any(0)
+        is_extreme = is_tiny.any(1) | (reaches_far & ((data > 1e30).any(1) | (targets > 1e15).any(1)))
+        first_stage = replace(self.first_stage, sizes=None)
+        unusable = ~(first_stage.encode(first_stage.summarise(pairs)).finite() & np.isfinite(targets).all(1))
+        return float(1 - is_extreme[unusable].mean()) if unusable.any() else float(not is_extreme.any())
 
     def _dropped_message(self) -> str:
         example = ", ".join(
@@ -157,8 +182,7 @@ class Collector:
         return (
             f"{self.dropped:,} of {self.count:,} simulations gave NaN or infinite values at site "
             f"{next(iter(self.source.data_shapes))!r} or in its summary, the first at {example}. "
-            "Dropping them changes the prior. Narrow the priors, or guard the model and the summary "
-            "against overflow."
+            "Dropping them changes the prior. Narrow the priors, or mend the model or the summary there."
         )
 
     def _blocks(self, start: int, stop: int, hold: bool) -> Iterator[list[np.ndarray]]:
@@ -180,7 +204,10 @@ class Collector:
     def _encoded(self, chunk: Chunk) -> list[np.ndarray]:
         summaries = [np.ascontiguousarray(chunk[str(i)]) for i in range(len(chunk) - 1)]
         self.names = self.names or self.first_stage.names(summaries)
-        return [*self.first_stage.encode(summaries), np.ascontiguousarray(chunk["targets"])]
+        inputs, targets = self.first_stage.encode(summaries), np.ascontiguousarray(chunk["targets"])
+        if directions := self.first_stage.directions:
+            targets = directions.unwrapped(targets, inputs.core)
+        return [*inputs, targets]
 
     def _usable(self, arrays: list[np.ndarray]) -> Examples:
         """Counts these pairs, and keeps the finite ones. A draw's repeats stay or go together."""
@@ -189,7 +216,7 @@ class Collector:
         if not self.dropped:
             self._first_dropped = targets[finite.argmin()]
         self.count, self.dropped = self.count + len(finite), self.dropped + int((~finite).sum())
-        if self.dropped > _MOST_DROPPED * self.count:
+        if self._failed_over(_MOST_DROPPED):
             raise (DataError if self.source.available else ModelError)(self._dropped_message())
         keep = np.repeat(finite.reshape(-1, self.repeats).all(1), self.repeats)
         weights = np.ones(len(targets))

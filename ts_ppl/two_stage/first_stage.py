@@ -17,6 +17,7 @@ from ts_ppl.summaries.defaults import default_parts
 from ts_ppl.summaries.function import FunctionPart, FunctionSummary
 from ts_ppl.summaries.iid.quantiles import Quantiles
 from ts_ppl.summaries.score import ScorePart
+from ts_ppl.two_stage.directions import Directions
 
 _CACHE_VALUES = 2**17
 
@@ -49,11 +50,13 @@ class FirstStage:
 
     Attributes:
         constants: By part, the value of each summary that only rounding moves, and NaN for the others.
+        directions: Rough estimates of any angles among the parameters, which follow the core summaries.
     """
 
     parts: tuple[Part, ...]
     sizes: Sizes | None = None
     constants: dict[int, np.ndarray] = field(default_factory=dict)
+    directions: Directions | None = None
 
     @classmethod
     def of(cls, summary: Any, context: Context) -> "FirstStage":
@@ -67,6 +70,13 @@ class FirstStage:
                 )
         constants = {i: _constants(part, context) for i, part in enumerate(parts)}
         return cls(tuple(parts), context.sizes, {i: v for i, v in constants.items() if np.isfinite(v).any()})
+
+    def for_angles(self, columns: np.ndarray, targets: np.ndarray, data: Data) -> "FirstStage":
+        """The same first stage where these ``columns`` of the ``targets`` are angles."""
+        plain = replace(self, sizes=None)
+        inputs = plain.encode(plain.summarise(data))
+        usable = inputs.finite() & np.isfinite(targets).all(1)
+        return replace(self, directions=Directions.fit(inputs.core[usable], targets[usable], columns))
 
     def at(self, size: int) -> "FirstStage":
         """A first stage of the same kind for one sample size."""
@@ -121,6 +131,8 @@ class FirstStage:
         with np.errstate(all="ignore"):
             encodings = [part.encode(summary) for part, summary in zip(self.parts, by_part, strict=True)]
             core, extra = (np.concatenate(arrays, axis=1) for arrays in zip(*encodings, strict=True))
+            if self.directions:
+                core = np.concatenate([core, self.directions(core)], axis=1)
             known = core[:, :0]
             if self.sizes:
                 # The best weights on the summaries, and their bias, change with the size.
@@ -135,6 +147,7 @@ class FirstStage:
         with np.errstate(all="ignore"):
             for part, summary in zip(self.parts, summaries, strict=False):
                 names += part.names(part.encode(summary[:1]).core.shape[1])
+        names += ["estimated direction"] * (len(self.directions.columns) if self.directions else 0)
         return [*names, "sample size"] if self.sizes else names
 
 

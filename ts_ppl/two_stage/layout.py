@@ -71,9 +71,9 @@ def _with_domain(block: Block, domains: Mapping[str, Domain], shapes: Mapping[st
     # Bounds that differ by row, such as binomial totals, are design: summaries of exchangeable rows never
     # meet them.
     low, high = (end[:, :1] if (end == end[:, :1]).all() else end for end in ends)
-    return replace(
-        block, domain=Domain(low, high, discrete=all(domains[name].discrete for name in block.sites))
-    )
+    discrete = all(domains[name].discrete for name in block.sites)
+    circular = all(domains[name].circular for name in block.sites)
+    return replace(block, domain=Domain(low, high, discrete=discrete, circular=circular))
 
 
 def model_blocks(problem: Problem, targets: Sequence[str], draws: Callable[[], Data]) -> list[Block]:

@@ -1,10 +1,11 @@
 """Training examples whose sample sizes spread over a range."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from numbers import Integral
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -105,6 +106,18 @@ class SizedSource(Source):
 
     def stream(self, cache: Cache) -> Stream:
         return self._source.stream(cache)
+
+    def prior_draws(self, names: tuple[str, ...], count: int) -> Chunk:
+        return self._source.prior_draws(names, count)
+
+    def near(self, given: Mapping[str, np.ndarray], shapes: dict[str, tuple[int, ...]], stream: int) -> Self:
+        source = copy(self)
+        source._source, source.shapes, source.plan = (
+            self._source.near(given, shapes, stream),
+            shapes,
+            self.plan,
+        )
+        return source
 
     def is_smooth(self, block: Block) -> bool:
         return self._source.is_smooth(block)

@@ -117,6 +117,14 @@ class Source(ABC):
         """Where a cache keeps the summaries of these pairs."""
         raise NotImplementedError
 
+    def prior_draws(self, names: tuple[str, ...], count: int) -> Chunk:
+        """Draws of latent sites alone. Recorded pairs have none."""
+        raise NotImplementedError
+
+    def near(self, given: Mapping[str, np.ndarray], shapes: dict[str, tuple[int, ...]], stream: int) -> Self:
+        """A source of the sites in ``shapes`` whose draws have the ``given`` latent values, one each."""
+        raise NotImplementedError
+
     def shortcuts(self, wanted: Ranks) -> Ranks:
         """Those of the ``wanted`` order statistics that can be had without their samples."""
         return {}
@@ -252,7 +260,6 @@ class ModelSource(Source):
         return joined(replace(self._sampler, names=names).chunks(0, count))
 
     def near(self, given: Mapping[str, np.ndarray], shapes: dict[str, tuple[int, ...]], stream: int) -> Self:
-        """A source of the sites in ``shapes`` whose draws have the ``given`` latent values, one each."""
         source = copy(self)
         source.shapes, source.plan = shapes, self.plan  # copy() leaves the runner out, as for a worker
         names = tuple(dict.fromkeys([*shapes, *self.data_shapes]))

@@ -1,7 +1,7 @@
 """The two stages once they are trained: calibrating them, and applying them to any number of data sets."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -23,11 +23,12 @@ from ts_ppl.two_stage.calibration import Calibration, Predictions
 from ts_ppl.two_stage.data_sets import DataSets
 from ts_ppl.two_stage.examples import Collector
 from ts_ppl.two_stage.first_stage import FirstStage
+from ts_ppl.two_stage.local_fit import LocalFit, is_inside
 from ts_ppl.two_stage.reader import Reader
 from ts_ppl.two_stage.support import Support
-from ts_ppl.two_stage.typicality import Typicality
+from ts_ppl.two_stage.typicality import Typicality, poor_bands
 
-_CHUNKS_AT_ONCE = 16
+_CHUNKS_AT_ONCE, _FAR = 16, 3.0
 _Summaries = tuple[np.ndarray, list[np.ndarray]]  # the data sets' positions, and each part's summaries
 
 
@@ -93,6 +94,16 @@ class _Answers(NamedTuple):
     excess: np.ndarray  # above 1 where the data are atypical
     atypical: dict[int, str]
     invalid: dict[int, str]
+    fit: np.ndarray
+
+
+class _Verdict(NamedTuple):
+    """A row for each data set, from the ``fit`` that serves it: 0 for the whole prior's, then the local ones."""
+
+    guess: Guess
+    excess: np.ndarray
+    reasons: dict[int, str]
+    fit: np.ndarray
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -101,6 +112,7 @@ class TrainedStages:
 
     Attributes:
         held_out: The columns of ``Estimator.validation``.
+        local_fits: Second stages for parts of the prior. A later one goes before an earlier one.
     """
 
     reader: Reader
@@ -113,6 +125,33 @@ class TrainedStages:
     held_out: dict[str, np.ndarray]
     training: dict[str, Any] = field(default_factory=dict)
     probes: Probes | None = None
+    local_fits: tuple[LocalFit, ...] = ()
+
+    def judge(self, inputs: Inputs) -> _Verdict:
+        """The guesses for finite summaries, and how atypical those are."""
+
+        def answer(
+            fit: "TrainedStages | LocalFit", inputs: Inputs
+        ) -> tuple[Guess, np.ndarray, dict[int, str]]:
+            guesses = fit.rule.guesses(inputs)
+            return guesses[-1], *fit.typicality.check(inputs, guesses[0], guesses[-1])
+
+        verdict = _Verdict(*answer(self, inputs), np.zeros(len(inputs.raw), int))
+        if self.local_fits:  # the centre and the point may be one array
+            verdict = verdict._replace(guess=Guess(*map(np.copy, verdict.guess)))
+        for number, local in enumerate(self.local_fits, 1):
+            if not len(rows := np.flatnonzero(is_inside(local.locator.predict(inputs)))):
+                continue
+            guess, excess, reasons = answer(local, inputs.take(rows))
+            # Data that are far from all that a local fit has seen may have been placed there by mistake.
+            taken = (excess < _FAR) | (verdict.excess[rows] > 1)
+            for whole, part in zip(verdict.guess[:3], guess[:3], strict=True):
+                whole[rows[taken]] = part[taken]
+            verdict.excess[rows[taken]], verdict.fit[rows[taken]] = excess[taken], number
+            verdict.reasons.update({int(rows[i]): why for i, why in reasons.items() if taken[i]})
+        return verdict._replace(
+            reasons={i: why for i, why in verdict.reasons.items() if verdict.excess[i] > 1}
+        )
 
     def _verify_functions(self) -> None:
         """Raise ``ModelError`` if estimating would run a function of the user's that has since changed."""
@@ -129,7 +168,13 @@ class TrainedStages:
             require_memory(count * (48 * width + 50), f"{count:,} estimates", "Pass the data sets in parts.")
         known = np.zeros((count, int(self.first_stage.sizes is not None)))
         centre, scale, point = np.full((3, count, width), np.nan)
-        answers = _Answers(Guess(centre, scale, point, known), np.zeros(count), {}, dict(sets.invalid))
+        answers = _Answers(
+            Guess(centre, scale, point, known),
+            np.zeros(count),
+            {},
+            dict(sets.invalid),
+            np.zeros(count, np.int8),
+        )
         with progress("Estimating", count, "data sets") as bar, np.errstate(all="ignore"), single_blas():
             # The first stage may trace the user's model, which only one thread at a time can do.
             chunks = self._summarise(sets, answers.invalid)
@@ -147,6 +192,7 @@ class TrainedStages:
                     invalid |= {int(rows[i]): why for i, why in faults.items()}
                     rows = np.delete(rows, list(faults))
                     data = {site: np.delete(values, list(faults), 0) for site, values in data.items()}
+                data = {site: self.reader.domains[site].wrap(values) for site, values in data.items()}
                 if self.first_stage.sizes:
                     data[SIZE] = np.full(len(rows), next(iter(data.values())).shape[1])
                 if len(rows):
@@ -165,8 +211,7 @@ class TrainedStages:
             answers.invalid.update(dict.fromkeys(rows[~finite].tolist(), why))
             rows, inputs = rows[finite], inputs.take(finite)
         if len(rows):
-            first, guess = (guesses := self.rule.guesses(inputs))[0], guesses[-1]
-            answers.excess[rows], reasons = self.typicality.check(inputs, first, guess)
+            guess, answers.excess[rows], reasons, answers.fit[rows] = self.judge(inputs)
             answers.atypical.update({int(rows[i]): why for i, why in reasons.items()})
             point = flatten(self.support.project(guess.point, guess.scale), self.support.shapes)
             for whole, part in zip(answers.guess, guess._replace(point=point), strict=True):
@@ -175,6 +220,7 @@ class TrainedStages:
     def _as_estimate(self, answers: _Answers, labels: Any) -> Estimate:
         """Without ``labels``, there is one data set and no leading axis."""
         guess, shapes, single = answers.guess, self.support.shapes, labels is None
+        calibrations = [self.calibration, *(local.calibration for local in self.local_fits)]
 
         def by_site(flat: np.ndarray) -> dict[str, np.ndarray]:
             values = unflatten(flat[0] if single else flat, shapes)
@@ -183,14 +229,18 @@ class TrainedStages:
         def limits(prob: float) -> Intervals:
             ends = np.empty((2, *guess.centre.shape))
             with np.errstate(all="ignore"):
-                for rows in pieces(len(guess.centre)):
-                    ends[:, rows] = self.calibration.limits(guess.take(rows), prob)
+                for number, calibration in enumerate(calibrations):
+                    served = np.flatnonzero(answers.fit == number)
+                    for rows in (served[piece] for piece in pieces(len(served))):
+                        ends[:, rows] = calibration.limits(guess.take(rows), prob)
+            ends += self.support.beside(guess.centre, guess.point) - guess.centre
             low, high = (by_site(self.support.clip(end)) for end in ends)
             return {name: (low[name], high[name]) for name in shapes}
 
         status: Any = np.where(answers.excess > 1, "atypical", "ok")
         status[list(answers.invalid)] = "invalid"
-        point, sd = by_site(guess.point), by_site(guess.scale * self.calibration.spread)
+        spread = np.array([calibration.spread for calibration in calibrations])[answers.fit]
+        point, sd = by_site(guess.point), by_site(guess.scale * spread)
         reasons = dict(sorted((answers.atypical | answers.invalid).items()))
         return Estimate(point, sd, str(status[0]) if single else status, "Two-Stage", limits, labels, reasons)
 
@@ -201,8 +251,10 @@ def calibrate(fit: SecondStageFit, collector: Collector, reader: Reader, false_a
     predictions = Predictions.of(rule, task)
     calibration = Calibration.fit(predictions)
     typicality = Typicality.fit(predictions, task.training.inputs.core, collector.names, false_alarm)
+    typicality = replace(typicality, poor_bands=poor_bands(predictions, calibration))
     held, guess = predictions.task.held_out, predictions.held_out
-    errors = np.abs(flatten(support.project(guess.point, guess.scale), support.shapes) - held.targets)
+    points = flatten(support.project(guess.point, guess.scale), support.shapes)
+    errors = np.abs(support.beside(points, held.targets) - held.targets)
     spread = np.abs(held.targets - np.median(held.targets, axis=0))
     # Where most draws are one value, or all but, the medians say nothing and the means have to.
     by_median, by_mean = (size(errors, axis=0) / size(spread, axis=0) for size in (np.median, np.mean))

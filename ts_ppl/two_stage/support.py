@@ -6,7 +6,7 @@ from itertools import combinations, pairwise
 
 import numpy as np
 
-from ts_ppl._core.domain import Domain
+from ts_ppl._core.domain import Domain, nearest_turn
 from ts_ppl._core.labels import Shapes, flatten, unflatten
 
 
@@ -15,6 +15,14 @@ def flat_bounds(domains: Mapping[str, Domain], shapes: Shapes) -> tuple[np.ndarr
     low = {name: np.broadcast_to(domains[name].low, shape) for name, shape in shapes.items()}
     high = {name: np.broadcast_to(domains[name].high, shape) for name, shape in shapes.items()}
     return flatten(low, shapes), flatten(high, shapes)
+
+
+def angle_columns(domains: Mapping[str, Domain], shapes: Shapes) -> np.ndarray:
+    """The positions, in the order of ``flatten``, of the entries that are angles."""
+    flags = {
+        name: np.full(shape, name in domains and domains[name].circular) for name, shape in shapes.items()
+    }
+    return np.flatnonzero(flatten(flags, shapes))
 
 
 def _edge(values: np.ndarray) -> tuple[float, float] | None:
@@ -50,6 +58,8 @@ class Support:
         low, high = flat_bounds(declared, shapes)
         columns = np.ascontiguousarray(targets[:50_000].T)
         loose = flatten({name: np.full(shape, name not in tight) for name, shape in shapes.items()}, shapes)
+        angles = angle_columns(declared, shapes)
+        low[angles], high[angles], loose[angles] = -np.inf, np.inf, False  # ``project`` wraps them
         for j, values in ((j, columns[j]) for j in np.flatnonzero(loose).tolist()):
             for sign, ends in ((1, low), (-1, high)):
                 if np.isinf(ends[j]) and (edge := _edge(sign * values)):
@@ -71,6 +81,13 @@ class Support:
 
     def clip(self, values: np.ndarray) -> np.ndarray:
         return np.clip(values, self.low, self.high)
+
+    def beside(self, values: np.ndarray, reference: np.ndarray) -> np.ndarray:
+        """``values``, with each angle within half a turn of that in ``reference``."""
+        if len(angles := angle_columns(self.domains, self.shapes)):
+            values = values.copy()
+            values[:, angles] = nearest_turn(values[:, angles], reference[:, angles])
+        return values
 
     def project(self, values: np.ndarray, scale: np.ndarray) -> dict[str, np.ndarray]:
         """The estimates by site, moved inside along the directions in which they are least certain."""

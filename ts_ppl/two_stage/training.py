@@ -32,12 +32,13 @@ from ts_ppl.two_stage.examples import (
     require_summary,
 )
 from ts_ppl.two_stage.first_stage import FirstStage
+from ts_ppl.two_stage.focus import with_local_fits
 from ts_ppl.two_stage.minimax import bayes_draws, fit_minimax
 from ts_ppl.two_stage.reader import Reader
 from ts_ppl.two_stage.sizes import SizedSource, checked_sizes
 from ts_ppl.two_stage.sources import SLOW_FIRST, ModelSource, RecordedSource, SimulationPlan, Source
 from ts_ppl.two_stage.stages import Probes, SecondStageFit, calibrate
-from ts_ppl.two_stage.support import Support
+from ts_ppl.two_stage.support import Support, angle_columns
 
 # Default numbers of simulations: for a linear second stage, and for a network.
 _FIRST, _FULL = 2**15 + 2**13, 200_000
@@ -124,6 +125,9 @@ def train(
         # 2. Summarise.
         context = pairs.context()
         first_stage = FirstStage.of(summary, context)
+        if len(angles := angle_columns(pairs.supports()[0], pairs.shapes)):
+            count = int(np.clip(2**23 // pairs.data_size, 256, 4096))
+            first_stage = first_stage.for_angles(angles, *context.examples(count))
         if runner.cache:
             require_summary(runner.cache, pairs, first_stage)
         collector = Collector(pairs, first_stage, weight)
@@ -139,6 +143,12 @@ def train(
         # 4. Calibrate, on errors that the fit has not seen. Only then may those rows join it.
         final_rule = fit.rule.details.pop(ALL_ROWS, fit.rule)
         stages = calibrate(fit, collector, _reader(pairs), false_alarm)
+
+        # 5. Where the choices are left open, fit again in the regions that one fit serves badly.
+        chosen = regressor, num_simulations, minimax, weight, proposal or None, pairs.available
+        if all(option is None for option in chosen) and each == 1:
+            stages, further = with_local_fits(stages, fit.task, collector)
+            collectors += further
 
     targets = pairs.problem.targets if pairs.problem else ()
     record = {

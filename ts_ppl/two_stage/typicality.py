@@ -7,7 +7,10 @@ import numpy as np
 from ts_ppl._core.labels import entry_names
 from ts_ppl.regressors.base import Guess, Inputs
 from ts_ppl.regressors.coordinates import Detrender
-from ts_ppl.two_stage.calibration import Predictions
+from ts_ppl.two_stage.calibration import Calibration, Predictions
+
+# Held-out simulations in a band, and a share of misses among them that chance gives once in 10^8 bands.
+_BANDS = ((48, 0.4), (192, 0.23))
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,6 +22,7 @@ class Typicality:
 
     Attributes:
         by_size: Rows of a log sample size and the relative levels of the first two statistics there.
+        poor_bands: As ``poor_bands`` gives them. A data set in one of them is not vouched for.
     """
 
     detrender: Detrender
@@ -29,6 +33,7 @@ class Typicality:
     target_names: list[str]
     false_alarm: float
     by_size: np.ndarray
+    poor_bands: np.ndarray | None = None
 
     @classmethod
     def fit(
@@ -92,7 +97,48 @@ class Typicality:
                 ]
                 parts.append(f"furthest from the fit are the {', the '.join(worst)}")
             reasons[int(i)] = f"The data are unlike the simulations: {'; '.join(parts)}."
-        return excess.max(0), reasons
+        largest = excess.max(0)
+        if self.poor_bands is not None:
+            columns, targets, low, high = self.poor_bands.T
+            values = _band_coordinates(inputs, guess)[:, columns.astype(int)]
+            inside = (low <= values) & (values <= high)
+            for i in np.flatnonzero(inside.any(1) & (largest <= 1)):
+                name, largest[i] = self.target_names[int(targets[inside[i].argmax()])], 1.5
+                reasons[int(i)] = f"On held-out simulations like these data, the intervals often miss {name}."
+        return largest, reasons
+
+
+def _band_coordinates(inputs: Inputs, guess: Guess) -> np.ndarray:
+    return np.hstack([guess.centre, guess.scale, inputs.core])
+
+
+def poor_bands(predictions: Predictions, calibration: Calibration) -> np.ndarray | None:
+    """The ranges of an estimate, a scale or a summary in which 90% intervals miss far too often, if any.
+
+    A row holds the coordinate's column, the parameter that is missed, and the two ends.
+    """
+    held, guess = predictions.task.held_out, predictions.held_out
+    (low, high), margin = calibration.limits(guess, 0.9), guess.scale * calibration.spread / 4
+    misses = (held.targets < low - margin) | (held.targets > high + margin)
+    misses[:, np.ptp(held.targets, axis=0) == 0] = False
+    bands = []
+    for column, values in enumerate(_band_coordinates(held.inputs, guess).T):
+        order = np.argsort(values, kind="stable")
+        for size, most in _BANDS if values[order[0]] < values[order[-1]] else ():
+            if count := len(order) // size:
+                starts = np.arange(count) * len(order) // count
+                shares = (
+                    np.add.reduceat(misses[order], starts, dtype=float)
+                    / np.diff(starts, append=len(order))[:, None]
+                )
+                # A band reaches halfway to its neighbours, and the outer ones have no end.
+                cuts = (values[order[starts[1:] - 1]] + values[order[starts[1:]]]) / 2
+                ends = np.concatenate([[-np.inf], cuts, [np.inf]])
+                bands += [
+                    (column, shares[i].argmax(), *ends[i : i + 2])
+                    for i in np.flatnonzero(shares.max(1) > most)
+                ]
+    return np.array(bands) if bands else None
 
 
 def _levels_by_size(sizes: np.ndarray, statistics: list[np.ndarray]) -> np.ndarray:

@@ -20,12 +20,14 @@ from ts_ppl.storage.container import FileFormat, Migration
 from ts_ppl.storage.tree import Registry
 from ts_ppl.summaries.base import Applied
 from ts_ppl.summaries.block import Block
-from ts_ppl.summaries.iid import censored, mixture
+from ts_ppl.summaries.iid import censored, harmonics, mixture
 from ts_ppl.summaries.regression import bands, excess_zeros, quadratic_forms
 from ts_ppl.summaries.series import dynamics
 from ts_ppl.two_stage.calibration import Calibration
 from ts_ppl.two_stage.design import Design
+from ts_ppl.two_stage.directions import Directions
 from ts_ppl.two_stage.first_stage import FirstStage
+from ts_ppl.two_stage.local_fit import LocalFit
 from ts_ppl.two_stage.reader import Reader
 from ts_ppl.two_stage.saving.records import FeatureRecord, LossRecord, ScoreRecord, SummaryRecord
 from ts_ppl.two_stage.stages import Probes, TrainedStages
@@ -38,6 +40,9 @@ def _from_format_1(tree: dict[str, Any], tensors: Any) -> None:
     if design := tree["fields"]["reader"]["fields"]["design"]:
         design["fields"]["boxes"] = {"dict": []}
     tree["fields"]["first_stage"]["fields"]["constants"] = {"dict": []}
+    tree["fields"]["first_stage"]["fields"]["directions"] = None
+    tree["fields"]["typicality"]["fields"]["poor_bands"] = None
+    tree["fields"]["local_fits"] = {"tuple": []}
 
 
 # Entry i turns the tree and the tensors of format i + 1 into those of format i + 2, in place.
@@ -54,9 +59,11 @@ CLASSES: dict[str, type] = {
     "support": Support,
     "calibration": Calibration,
     "typicality": Typicality,
+    "local_fit": LocalFit,
     "probes": Probes,
     "inputs": base.Inputs,
     "first_stage": FirstStage,
+    "directions": Directions,
     "applied": Applied,
     "block": Block,
     "summary.autoregressive": summaries.Autoregressive,
@@ -67,6 +74,7 @@ CLASSES: dict[str, type] = {
     "summary.ends": dynamics.Ends,
     "summary.excess_zeros": excess_zeros.ExcessZeros,
     "summary.frequencies": summaries.Frequencies,
+    "summary.harmonics": harmonics.Harmonics,
     "summary.identity": summaries.Identity,
     "summary.lagged_regression": dynamics.LaggedRegression,
     "summary.learned": summaries.Learned,

@@ -1,0 +1,160 @@
+"""Further second stages, for the regions of a wide prior in which real data are likely to lie.
+
+A fit to the whole prior spends its simulations where the prior does. So a vague prior gets a fit at ordinary
+magnitudes, and the bound data get one if the others are coarse there. Each is kept only if its held-out errors
+are smaller. It is trained on the data sets that it will serve, and a choice by the data alone leaves their
+posterior as it was.
+"""
+
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
+
+from ts_ppl._core.domain import Domain
+from ts_ppl._core.errors import FitError, ModelError
+from ts_ppl._core.labels import flatten, unflatten
+from ts_ppl.regressors.automatic import fit_automatically
+from ts_ppl.regressors.base import Examples, Guess, Inputs, Rule, Task
+from ts_ppl.regressors.linear.correction import corrected
+from ts_ppl.regressors.network.steps import NetworkStep
+from ts_ppl.regressors.pilot import fit_pilot
+from ts_ppl.summaries.block import SIZE
+from ts_ppl.two_stage.examples import Collector, hold_out
+from ts_ppl.two_stage.local_fit import LocalFit, is_inside
+from ts_ppl.two_stage.stages import SecondStageFit, TrainedStages, calibrate
+from ts_ppl.two_stage.windows import FINAL_WIDTH, Steering, Window, fit_locator, steerable
+
+# For the log of a positive parameter, and for a real one that acts as a log: the range of the middle 96% of a
+# prior that is vague, and the standard deviation of the window of ordinary magnitudes.
+_VAGUE_LOG, _ORDINARY_LOG, _VAGUE_REAL, _ORDINARY_REAL = 16.0, 3.5, 30.0, 2.5
+_SEARCH, _LINEAR, _NETWORK = 4096, 24_576, 81_920  # simulations
+_LEAST_GAIN, _PLENTY = 0.04, 0.02
+
+
+def with_local_fits(
+    stages: TrainedStages, task: Task, collector: Collector
+) -> tuple[TrainedStages, list[Collector]]:
+    """``stages``, which were fitted to ``task``, with the local fits that help; and what simulated for them."""
+    source = collector.source
+    assert source.problem is not None
+    logs = Domain(task.low, task.high).to_real(task.held_out.targets)
+    bounded = np.isfinite(task.low) | np.isfinite(task.high)
+    is_vague = _vague(logs, bounded, collector).any() or collector.dropped > 0.01 * collector.count
+    observed = _bound_summaries(stages, collector)
+    if not (is_vague or (observed and _is_coarse(stages, task, observed))):
+        return stages, []
+    if not (names := steerable(source.problem, list(source.shapes))):
+        return stages, []
+    steering, budget = Steering(source, stages.first_stage, names), collector.affordable
+    # A region in which simulation or fitting fails is left to the wider fits, and to their own checks.
+    if ordinary := _ordinary_window(steering, collector):
+        with suppress(FitError, ModelError, np.linalg.LinAlgError):
+            stages = _with_fit(stages, task, steering, ordinary, "at ordinary magnitudes")
+    if observed:
+        with suppress(FitError, ModelError, np.linalg.LinAlgError):
+            window, examples = steering.search(observed, ordinary, min(_SEARCH, budget // 8))
+            trial = _task(task, examples)
+            if is_vague or _gains(corrected(Rule((fit_pilot(trial),)), trial)[0], stages, trial.held_out):
+                stages = _with_fit(stages, task, steering, window, "near the bound data")
+    return stages, steering.collectors
+
+
+def _vague(free: np.ndarray, bounded: np.ndarray, collector: Collector) -> np.ndarray:
+    """The unconstrained coordinates whose draws span so many magnitudes that few give ordinary data."""
+    low, high = np.quantile(free.clip(-1e300, 1e300), [0.02, 0.98], axis=0)
+    # Bounded data, such as counts, feel a real parameter through its exponential.
+    acts_as_log = all(np.isfinite(domain.low).any() for domain in collector.source.data_domains.values())
+    is_wide = np.where(bounded, high - low > _VAGUE_LOG, acts_as_log & (high - low > _VAGUE_REAL))
+    return is_wide & (np.nanmin(free, axis=0) < 0) & (np.nanmax(free, axis=0) > 0)
+
+
+def _ordinary_window(steering: Steering, collector: Collector) -> Window | None:
+    problem, flags = steering.problem, []
+    for name in steering.names:
+        domain = problem.domain(name)
+        is_bounded = bool(domain.joint) or np.isfinite(domain.low).any() or np.isfinite(domain.high).any()
+        flags += [is_bounded] * int(np.prod(problem.sites[name].free_shape or ()))
+    bounded = np.array(flags)
+    vague = _vague(np.nan_to_num(steering.prior), bounded, collector)
+    root = np.diag(1 / np.where(bounded, _ORDINARY_LOG, _ORDINARY_REAL))
+    return Window(np.zeros(len(vague)), root[vague]) if vague.any() else None
+
+
+def _bound_summaries(stages: TrainedStages, collector: Collector) -> Inputs | None:
+    """None if no data are bound, or if they are one value throughout, as a placeholder is."""
+    problem, sizes = collector.source.problem, stages.reader.sizes
+    assert problem is not None
+    data = {site: problem.observed[site][None] for site in stages.reader.shapes if site in problem.observed}
+    if len(data) < len(stages.reader.shapes) or all(
+        v.size > 1 and (v == v.flat[0]).all() for v in data.values()
+    ):
+        return None
+    if sizes:
+        if (size := next(iter(data.values())).shape[1]) != np.clip(size, *sizes):
+            return None
+        data[SIZE] = np.array([size])
+    inputs = stages.first_stage.encode(stages.first_stage.summarise(data))
+    return inputs if inputs.finite().all() else None
+
+
+def _is_coarse(stages: TrainedStages, task: Task, observed: Inputs) -> bool:
+    """Do these data fail the fit's checks, or did a network see only few simulations near them?"""
+    verdict = stages.judge(observed)
+    if verdict.excess[0] > 1:
+        return True
+    offsets = (task.held_out.targets - verdict.guess.centre) / (FINAL_WIDTH * verdict.guess.scale)
+    is_network = any(isinstance(step, NetworkStep) and not step.point_only for step in stages.rule.steps)
+    return is_network and np.exp(-0.5 * np.square(offsets).sum(1)).mean() < _PLENTY
+
+
+def _task(task: Task, examples: Examples) -> Task:
+    training, held_out = hold_out(examples)
+    return replace(task, training=training, held_out=held_out, rest=None)
+
+
+def _gains(rule: Rule, stages: TrainedStages, held_out: Examples) -> bool:
+    """Does ``rule`` predict some parameter clearly better than ``stages`` do, and all no worse on average?"""
+
+    def deviance(guess: Guess) -> np.ndarray:
+        errors = np.abs(held_out.targets - guess.centre) / guess.scale
+        return np.nan_to_num(np.log(guess.scale) + 5.5 * np.log1p(errors.clip(max=1e9) ** 2 / 8), nan=1e3)
+
+    gains = (deviance(stages.judge(held_out.inputs).guess) - deviance(rule.predict(held_out.inputs))).clip(
+        -3, 3
+    )
+    mean, error = held_out.mean(gains), gains.std(0) / len(gains) ** 0.5
+    return bool(mean.mean() > 0 and (mean > _LEAST_GAIN + 2 * error).any())
+
+
+def _with_fit(
+    stages: TrainedStages, task: Task, steering: Steering, window: Window, where: str
+) -> TrainedStages:
+    budget = Collector(steering.source, steering.first_stage).affordable
+    first, most = min(_LINEAR, budget // 2), min(_NETWORK, budget // 2)
+    collector = steering.collector(window, most)
+    examples, free = steering.examples(collector, first)
+    located = replace(examples, targets=window.standardise(free)).take(slice(3 * _SEARCH))
+    locator = fit_locator(located, task.seed)[0]
+
+    def served(examples: Examples, free: np.ndarray) -> Task:
+        location = locator.predict(examples.inputs)
+        # Dividing by the window restores the prior. Its height at the estimate depends on the data alone, and
+        # keeps the weights near one.
+        log_weights = -0.5 * np.square(location.centre).sum(1) - window.log_height(free)
+        weighted = replace(examples, weights=np.exp(log_weights.clip(-3, 2))).take(is_inside(location))
+        if len(weighted) < 200:
+            raise FitError("Too few data sets fall inside the window.")
+        tasks.append(_task(task, replace(weighted, weights=weighted.weights / weighted.weights.mean())))
+        return tasks[-1]
+
+    tasks: list[Task] = []
+    rule = fit_automatically(
+        served(examples, free), lambda: served(*steering.examples(collector, most)), local=True
+    )
+    if not _gains(rule, stages, tasks[-1].held_out):
+        return stages
+    fit = SecondStageFit(rule, tasks[-1], stages.support)
+    local = calibrate(fit, collector, stages.reader, stages.typicality.false_alarm)
+    added = LocalFit(where, locator, rule, local.calibration, local.typicality)
+    return replace(stages, local_fits=(*stages.local_fits, added))
