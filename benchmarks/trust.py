@@ -1,4 +1,4 @@
-"""Interval coverage, the atypicality test, and refinement."""
+"""Interval coverage, the atypicality test, refinement, and the promises of "ok" and "reliable"."""
 
 import warnings
 
@@ -9,6 +9,8 @@ import numpyro.distributions as dist
 from gallery_models import GALLERY, weibull, weibull_bound
 from harness import print_table, run_sections, timed
 from scipy import stats
+from trust_estimators import estimators
+from trust_likelihood import likelihood
 
 import ts_ppl as ts
 from ts_ppl._core.labels import entry_names, flatten
@@ -101,4 +103,13 @@ def refinement(quick):
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore", ts.ReliabilityWarning)
-    run_sections(__doc__, {"fixed": fixed_points, "gallery": gallery, "refine": refinement})
+    run_sections(
+        __doc__,
+        {
+            "fixed": fixed_points,
+            "gallery": gallery,
+            "refine": refinement,
+            "likelihood": likelihood,
+            "estimators": estimators,
+        },
+    )

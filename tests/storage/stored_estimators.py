@@ -170,12 +170,36 @@ def train_own():
     )
 
 
+@ts.simulator
+def bearings(y):
+    heading = numpyro.sample("heading", dist.VonMises(0.0, 0.5))
+    focus = numpyro.sample("focus", dist.Uniform(2.0, 10.0))
+    numpyro.sample("y", dist.VonMises(heading, focus).expand([len(y)]), obs=y)
+
+
+def train_angles():
+    return ts.train(bearings.bind(np.zeros(30)), regressor=Linear(), num_simulations=1000)
+
+
+@ts.simulator
+def counts(y):
+    numpyro.sample("y", dist.Poisson(numpyro.sample("rate", dist.LogNormal(0, 10))).expand([len(y)]), obs=y)
+
+
+def train_vague():
+    return ts.train(counts.bind(np.ones(30)), summary=ts.summaries.Moments(2))
+
+
 def new_data(name):
     """Six data sets by site, of which one is far from the simulations and one is invalid."""
     if name == "sizes":
         data = {"__metadata__": weibull_pairs(6, 1).data["y"][:, :25]}
     elif name == "design":
         data = {"y": np.random.default_rng(1).poisson(np.exp(1 + 0.3 * COVARIATE), (6, 24)).astype(float)}
+    elif name == "angles":
+        data = {"y": np.random.default_rng(1).vonmises(2.5, 5, (6, 30))}
+    elif name == "vague":
+        data = {"y": np.random.default_rng(1).poisson(4, (6, 30)).astype(float)}
     elif name in box_models.TRAINERS:
         data = {"y": np.random.default_rng(1).exponential(0.7, (6, 30))}
     else:
@@ -212,5 +236,7 @@ TRAINERS = {
     "paper": train_paper,
     "minimax": train_minimax,
     "own": train_own,
+    "angles": train_angles,
+    "vague": train_vague,
     **box_models.TRAINERS,
 }

@@ -30,6 +30,11 @@ class Scaler:
         start = widths.argmin(1)[:, None]
         width, mode = np.take_along_axis(widths, start, 1)[:, 0], np.take_along_axis(ordered, start, 1)[:, 0]
         wild = (width > 1e-13 * np.abs(mode) + 1e-100) & (width < 1e-9 * scale)
+        if (
+            wild.any()
+        ):  # a cluster of rounding errors about one value has no magnitudes between it and the rest
+            gaps = np.abs(ordered - mode[:, None])
+            wild &= ((gaps > 1e3 * width[:, None]) & (gaps < 1e-3 * scale[:, None])).mean(1) > 0.02
         centre = np.where(wild, mode, centre)
         scale = np.where(wild, np.maximum(8 * width, 1e-130 * (most - least)), scale)
         columns = np.flatnonzero(most - least > noise)

@@ -1,7 +1,7 @@
 """Rough estimates of the parameters that are angles.
 
-An angle jumps by a turn somewhere, and a regression would average across the jump. Taken within half a turn of
-a rough estimate, which is itself an input, it is an ordinary real target.
+An angle jumps by a turn somewhere, and a regression would average across the jump. Taken within half a turn
+of a rough estimate, which is itself an input, it is an ordinary real target.
 """
 
 from dataclasses import dataclass

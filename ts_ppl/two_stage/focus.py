@@ -1,9 +1,9 @@
 """Further second stages, for the regions of a wide prior in which real data are likely to lie.
 
 A fit to the whole prior spends its simulations where the prior does. So a vague prior gets a fit at ordinary
-magnitudes, and the bound data get one if the others are coarse there. Each is kept only if its held-out errors
-are smaller. It is trained on the data sets that it will serve, and a choice by the data alone leaves their
-posterior as it was.
+magnitudes, and the bound data get one if the others are coarse there. Each is kept only if its held-out
+errors are smaller. It is trained on the data sets that it will serve, and a choice by the data alone leaves
+their posterior as it was.
 """
 
 from contextlib import suppress
@@ -13,7 +13,7 @@ import numpy as np
 
 from ts_ppl._core.domain import Domain
 from ts_ppl._core.errors import FitError, ModelError
-from ts_ppl._core.labels import flatten, unflatten
+from ts_ppl.losses import Squared
 from ts_ppl.regressors.automatic import fit_automatically
 from ts_ppl.regressors.base import Examples, Guess, Inputs, Rule, Task
 from ts_ppl.regressors.linear.correction import corrected
@@ -21,37 +21,41 @@ from ts_ppl.regressors.network.steps import NetworkStep
 from ts_ppl.regressors.pilot import fit_pilot
 from ts_ppl.summaries.block import SIZE
 from ts_ppl.two_stage.examples import Collector, hold_out
-from ts_ppl.two_stage.local_fit import LocalFit, is_inside
+from ts_ppl.two_stage.local_fit import LocalFit, Tally, is_inside
 from ts_ppl.two_stage.stages import SecondStageFit, TrainedStages, calibrate
 from ts_ppl.two_stage.windows import FINAL_WIDTH, Steering, Window, fit_locator, steerable
 
-# For the log of a positive parameter, and for a real one that acts as a log: the range of the middle 96% of a
-# prior that is vague, and the standard deviation of the window of ordinary magnitudes.
+# For the log of a positive parameter, and for a real one that acts as a log: the range of the middle 96% of
+# a prior that is vague, and the standard deviation of the window of ordinary magnitudes.
 _VAGUE_LOG, _ORDINARY_LOG, _VAGUE_REAL, _ORDINARY_REAL = 16.0, 3.5, 30.0, 2.5
 _SEARCH, _LINEAR, _NETWORK = 4096, 24_576, 81_920  # simulations
+_WIDE_LOG = 4.0  # the range of the middle 68%
 _LEAST_GAIN, _PLENTY = 0.04, 0.02
 
 
 def with_local_fits(
     stages: TrainedStages, task: Task, collector: Collector
 ) -> tuple[TrainedStages, list[Collector]]:
-    """``stages``, which were fitted to ``task``, with the local fits that help; and what simulated for them."""
+    """``stages``, as fitted to ``task``, with the local fits that help; and what simulated for them."""
     source = collector.source
     assert source.problem is not None
     logs = Domain(task.low, task.high).to_real(task.held_out.targets)
     bounded = np.isfinite(task.low) | np.isfinite(task.high)
     is_vague = _vague(logs, bounded, collector).any() or collector.dropped > 0.01 * collector.count
+    is_poor = stages.typicality.poor_bands is not None
+    if (is_vague or is_poor) and task.loss == Squared():
+        stages = replace(stages, tallies=Tally.find(task.training))
     observed = _bound_summaries(stages, collector)
-    if not (is_vague or (observed and _is_coarse(stages, task, observed))):
+    if not (is_vague or is_poor or (observed and _is_coarse(stages, task, observed))):
         return stages, []
     if not (names := steerable(source.problem, list(source.shapes))):
         return stages, []
     steering, budget = Steering(source, stages.first_stage, names), collector.affordable
     # A region in which simulation or fitting fails is left to the wider fits, and to their own checks.
-    if ordinary := _ordinary_window(steering, collector):
+    if ordinary := _ordinary_window(steering, collector, is_poor):
         with suppress(FitError, ModelError, np.linalg.LinAlgError):
             stages = _with_fit(stages, task, steering, ordinary, "at ordinary magnitudes")
-    if observed:
+    if observed and not any(tally.matches(observed)[0] for tally in stages.tallies):
         with suppress(FitError, ModelError, np.linalg.LinAlgError):
             window, examples = steering.search(observed, ordinary, min(_SEARCH, budget // 8))
             trial = _task(task, examples)
@@ -69,7 +73,8 @@ def _vague(free: np.ndarray, bounded: np.ndarray, collector: Collector) -> np.nd
     return is_wide & (np.nanmin(free, axis=0) < 0) & (np.nanmax(free, axis=0) > 0)
 
 
-def _ordinary_window(steering: Steering, collector: Collector) -> Window | None:
+def _ordinary_window(steering: Steering, collector: Collector, is_poor: bool) -> Window | None:
+    """Around one where the priors are vague; or, if the main fit is poor, the middle of the wide ones."""
     problem, flags = steering.problem, []
     for name in steering.names:
         domain = problem.domain(name)
@@ -77,8 +82,13 @@ def _ordinary_window(steering: Steering, collector: Collector) -> Window | None:
         flags += [is_bounded] * int(np.prod(problem.sites[name].free_shape or ()))
     bounded = np.array(flags)
     vague = _vague(np.nan_to_num(steering.prior), bounded, collector)
-    root = np.diag(1 / np.where(bounded, _ORDINARY_LOG, _ORDINARY_REAL))
-    return Window(np.zeros(len(vague)), root[vague]) if vague.any() else None
+    if vague.any():
+        return Window(
+            np.zeros(len(vague)), np.diag(1 / np.where(bounded, _ORDINARY_LOG, _ORDINARY_REAL))[vague]
+        )
+    low, middle, high = np.quantile(np.nan_to_num(steering.prior), [0.16, 0.5, 0.84], axis=0)
+    wide = bounded & (high - low > _WIDE_LOG)
+    return Window(middle, np.diag(4 / (high - low))[wide]) if is_poor and wide.any() else None
 
 
 def _bound_summaries(stages: TrainedStages, collector: Collector) -> Inputs | None:

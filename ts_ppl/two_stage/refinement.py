@@ -45,7 +45,8 @@ def refined_stages(
         )
     if not (names := steerable(problem, list(support.shapes))):
         raise ModelError(
-            f"refine needs a continuous latent site to steer, and {list(support.shapes)} has none. Use estimate."
+            f"refine needs a continuous latent site to steer, not an angle, and {list(support.shapes)} "
+            "has none. Use estimate."
         )
     data = {site: values[None] for site, values in stages.reader.one(problem).items()}
     observed = first_stage.encode(first_stage.summarise(data))

@@ -23,7 +23,7 @@ from ts_ppl.two_stage.calibration import Calibration, Predictions
 from ts_ppl.two_stage.data_sets import DataSets
 from ts_ppl.two_stage.examples import Collector
 from ts_ppl.two_stage.first_stage import FirstStage
-from ts_ppl.two_stage.local_fit import LocalFit, is_inside
+from ts_ppl.two_stage.local_fit import LocalFit, Tally, is_inside
 from ts_ppl.two_stage.reader import Reader
 from ts_ppl.two_stage.support import Support
 from ts_ppl.two_stage.typicality import Typicality, poor_bands
@@ -98,7 +98,7 @@ class _Answers(NamedTuple):
 
 
 class _Verdict(NamedTuple):
-    """A row for each data set, from the ``fit`` that serves it: 0 for the whole prior's, then the local ones."""
+    """A row for each data set, from the ``fit`` that serves it: the main one (0), a local one or a tally."""
 
     guess: Guess
     excess: np.ndarray
@@ -113,6 +113,7 @@ class TrainedStages:
     Attributes:
         held_out: The columns of ``Estimator.validation``.
         local_fits: Second stages for parts of the prior. A later one goes before an earlier one.
+        tallies: Posteriors of single summaries, which go before any fit.
     """
 
     reader: Reader
@@ -126,6 +127,7 @@ class TrainedStages:
     training: dict[str, Any] = field(default_factory=dict)
     probes: Probes | None = None
     local_fits: tuple[LocalFit, ...] = ()
+    tallies: tuple[Tally, ...] = ()
 
     def judge(self, inputs: Inputs) -> _Verdict:
         """The guesses for finite summaries, and how atypical those are."""
@@ -137,7 +139,7 @@ class TrainedStages:
             return guesses[-1], *fit.typicality.check(inputs, guesses[0], guesses[-1])
 
         verdict = _Verdict(*answer(self, inputs), np.zeros(len(inputs.raw), int))
-        if self.local_fits:  # the centre and the point may be one array
+        if self.local_fits or self.tallies:  # the centre and the point may be one array
             verdict = verdict._replace(guess=Guess(*map(np.copy, verdict.guess)))
         for number, local in enumerate(self.local_fits, 1):
             if not len(rows := np.flatnonzero(is_inside(local.locator.predict(inputs)))):
@@ -149,6 +151,10 @@ class TrainedStages:
                 whole[rows[taken]] = part[taken]
             verdict.excess[rows[taken]], verdict.fit[rows[taken]] = excess[taken], number
             verdict.reasons.update({int(rows[i]): why for i, why in reasons.items() if taken[i]})
+        for number, tally in enumerate(self.tallies, 1 + len(self.local_fits)):
+            same, guess = tally.matches(inputs), verdict.guess
+            guess.centre[same], guess.scale[same], guess.point[same] = tally.mean, tally.sd, tally.mean
+            verdict.excess[same], verdict.fit[same] = 0, number
         return verdict._replace(
             reasons={i: why for i, why in verdict.reasons.items() if verdict.excess[i] > 1}
         )
@@ -220,7 +226,8 @@ class TrainedStages:
     def _as_estimate(self, answers: _Answers, labels: Any) -> Estimate:
         """Without ``labels``, there is one data set and no leading axis."""
         guess, shapes, single = answers.guess, self.support.shapes, labels is None
-        calibrations = [self.calibration, *(local.calibration for local in self.local_fits)]
+        calibrations: list[Calibration | Tally] = [fit.calibration for fit in (self, *self.local_fits)]
+        calibrations += self.tallies
 
         def by_site(flat: np.ndarray) -> dict[str, np.ndarray]:
             values = unflatten(flat[0] if single else flat, shapes)

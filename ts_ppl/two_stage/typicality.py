@@ -104,7 +104,9 @@ class Typicality:
             inside = (low <= values) & (values <= high)
             for i in np.flatnonzero(inside.any(1) & (largest <= 1)):
                 name, largest[i] = self.target_names[int(targets[inside[i].argmax()])], 1.5
-                reasons[int(i)] = f"On held-out simulations like these data, the intervals often miss {name}."
+                reasons[int(i)] = (
+                    f"On held-out simulations like these data, the estimates of {name} are poor."
+                )
         return largest, reasons
 
 
@@ -120,6 +122,7 @@ def poor_bands(predictions: Predictions, calibration: Calibration) -> np.ndarray
     held, guess = predictions.task.held_out, predictions.held_out
     (low, high), margin = calibration.limits(guess, 0.9), guess.scale * calibration.spread / 4
     misses = (held.targets < low - margin) | (held.targets > high + margin)
+    misses |= margin > 10 * np.ptp(held.targets, axis=0)  # so wide that it says nothing
     misses[:, np.ptp(held.targets, axis=0) == 0] = False
     bands = []
     for column, values in enumerate(_band_coordinates(held.inputs, guess).T):

@@ -27,7 +27,7 @@ from ts_ppl.two_stage.calibration import Calibration
 from ts_ppl.two_stage.design import Design
 from ts_ppl.two_stage.directions import Directions
 from ts_ppl.two_stage.first_stage import FirstStage
-from ts_ppl.two_stage.local_fit import LocalFit
+from ts_ppl.two_stage.local_fit import LocalFit, Tally
 from ts_ppl.two_stage.reader import Reader
 from ts_ppl.two_stage.saving.records import FeatureRecord, LossRecord, ScoreRecord, SummaryRecord
 from ts_ppl.two_stage.stages import Probes, TrainedStages
@@ -42,7 +42,7 @@ def _from_format_1(tree: dict[str, Any], tensors: Any) -> None:
     tree["fields"]["first_stage"]["fields"]["constants"] = {"dict": []}
     tree["fields"]["first_stage"]["fields"]["directions"] = None
     tree["fields"]["typicality"]["fields"]["poor_bands"] = None
-    tree["fields"]["local_fits"] = {"tuple": []}
+    tree["fields"]["local_fits"] = tree["fields"]["tallies"] = {"tuple": []}
 
 
 # Entry i turns the tree and the tensors of format i + 1 into those of format i + 2, in place.
@@ -60,6 +60,7 @@ CLASSES: dict[str, type] = {
     "calibration": Calibration,
     "typicality": Typicality,
     "local_fit": LocalFit,
+    "tally": Tally,
     "probes": Probes,
     "inputs": base.Inputs,
     "first_stage": FirstStage,
