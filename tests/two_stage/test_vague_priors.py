@@ -21,7 +21,7 @@ def iid(family, **priors):
 def assert_near(result, name, mean, sd, most=0.25):
     assert np.mean(result.status == "ok") >= 0.9
     assert np.sqrt(np.mean(((result.point[name] - mean) / sd) ** 2)) < most
-    assert np.median(result.sd[name] / sd) == pytest.approx(1, abs=0.15)
+    assert np.median(result.sd[name] / sd) == pytest.approx(1, abs=0.6 * most)
 
 
 def moments(values, log_density):

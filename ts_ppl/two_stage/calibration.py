@@ -12,6 +12,7 @@ from ts_ppl.regressors.coordinates import PositionBasis
 from ts_ppl.regressors.error_scale import fit_log_scale
 
 _LEVELS = 1001
+_HEAVY = 1.2  # a mean square of the scaled errors that Gaussian ones do not reach
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,6 +44,7 @@ class Calibration:
         sides: Coefficients ``(2, basis, parameters)`` of the log of those scales, over the guess's own.
         levels, quantiles: The distribution of the scaled held-out errors, for each parameter.
         spread: The root mean square of the errors over the guess's scale.
+        log_spread: Where heavy tails make that vary, coefficients ``(basis, parameters)`` of a factor on it.
     """
 
     positions: PositionBasis
@@ -50,6 +52,7 @@ class Calibration:
     levels: np.ndarray
     quantiles: np.ndarray
     spread: np.ndarray
+    log_spread: np.ndarray | None = None
 
     @classmethod
     def fit(cls, predictions: Predictions) -> "Calibration":
@@ -65,7 +68,15 @@ class Calibration:
         below, above = _side_scales(positions, sides, held_guess)
         residuals = held.targets - held_guess.centre
         levels, quantiles = _distribution(residuals / np.where(residuals < 0, below, above), held)
-        return cls(positions, sides, levels, quantiles, np.sqrt(held.mean(held.errors(held_guess) ** 2)))
+        held_errors, log_spread = held.errors(held_guess), None
+        if (heavy := held.mean(held_errors**2) > _HEAVY).any() and len(training) >= 2000:
+            log_spread = heavy * _fit_log_spread(basis, training.weights, errors)
+            held_errors = held_errors / _factor(positions, log_spread, held_guess)
+        return cls(positions, sides, levels, quantiles, np.sqrt(held.mean(held_errors**2)), log_spread)
+
+    def sd(self, guess: Guess) -> np.ndarray:
+        factor = 1.0 if self.log_spread is None else _factor(self.positions, self.log_spread, guess)
+        return guess.scale * self.spread * factor
 
     def _quantile(self, level: float) -> np.ndarray:
         inner = float(np.clip(level, self.levels[0], self.levels[-1]))
@@ -81,7 +92,21 @@ class Calibration:
 
 
 def _side_scales(positions: PositionBasis, sides: np.ndarray, guess: Guess) -> np.ndarray:
-    return guess.scale * np.exp(np.clip(positions(guess)[1] @ sides, -2, 2))
+    return guess.scale * _factor(positions, sides, guess)
+
+
+def _factor(positions: PositionBasis, coefficients: np.ndarray, guess: Guess) -> np.ndarray:
+    return np.exp(np.clip(positions(guess)[1] @ coefficients, -2, 2))
+
+
+def _fit_log_spread(basis: np.ndarray, weights: np.ndarray, errors: np.ndarray) -> np.ndarray:
+    """Of the root mean square itself, by scoring. A robust fit would lend one region's tails to all."""
+    solver = WeightedRidge(basis.astype(float), weights, 1e-2)
+    coefficients = np.zeros((basis.shape[1], errors.shape[1]))
+    for _ in range(12):
+        step = solver.solve(errors**2 * np.exp(-2 * np.clip(basis @ coefficients, -2, 2)) - 1) / 2
+        coefficients += step * np.minimum(1, 0.15 / (np.sqrt(np.square(basis @ step).mean(0)) + 1e-30))
+    return coefficients
 
 
 def _distribution(scores: np.ndarray, held: Examples) -> tuple[np.ndarray, np.ndarray]:

@@ -16,7 +16,7 @@ from ts_ppl.model.sites import Site
 from ts_ppl.model.structure import Parameter, are_exchangeable, covariances, curves, parameters_at
 from ts_ppl.summaries.block import Block, Data
 from ts_ppl.summaries.regression.least_squares import span
-from ts_ppl.two_stage.empirical import empirical_domains, condition_curves, with_empirical_kind
+from ts_ppl.two_stage.empirical import condition_curves, empirical_domains, with_empirical_kind
 
 _NOISE_FIELDS = {"scale", "variance", "covariance_matrix", "scale_tril"}
 _NORMAL = (dist.Normal, dist.LogNormal, dist.MultivariateNormal)

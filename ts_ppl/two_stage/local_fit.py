@@ -40,7 +40,7 @@ class Tally:
 
     core: np.ndarray
     mean: np.ndarray
-    sd: np.ndarray
+    scale: np.ndarray
     quantiles: np.ndarray
 
     @classmethod
@@ -59,9 +59,8 @@ class Tally:
                 tallies.append(cls(shared, targets.mean(0), sd, np.quantile(targets, _LEVELS, axis=0)))
         return tuple(tallies)
 
-    @property
-    def spread(self) -> np.ndarray:
-        return np.ones_like(self.sd)
+    def sd(self, guess: Guess) -> np.ndarray:
+        return guess.scale
 
     def matches(self, inputs: Inputs) -> np.ndarray:
         return _agree(inputs.core, self.core)

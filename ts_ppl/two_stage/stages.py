@@ -153,7 +153,7 @@ class TrainedStages:
             verdict.reasons.update({int(rows[i]): why for i, why in reasons.items() if taken[i]})
         for number, tally in enumerate(self.tallies, 1 + len(self.local_fits)):
             same, guess = tally.matches(inputs), verdict.guess
-            guess.centre[same], guess.scale[same], guess.point[same] = tally.mean, tally.sd, tally.mean
+            guess.centre[same], guess.scale[same], guess.point[same] = tally.mean, tally.scale, tally.mean
             verdict.excess[same], verdict.fit[same] = 0, number
         return verdict._replace(
             reasons={i: why for i, why in verdict.reasons.items() if verdict.excess[i] > 1}
@@ -233,21 +233,27 @@ class TrainedStages:
             values = unflatten(flat[0] if single else flat, shapes)
             return {name: values[name][()] for name in shapes}
 
+        def served() -> Iterator[tuple[Calibration | Tally, np.ndarray]]:
+            for number, calibration in enumerate(calibrations):
+                rows = np.flatnonzero(answers.fit == number)
+                yield from ((calibration, rows[piece]) for piece in pieces(len(rows)))
+
         def limits(prob: float) -> Intervals:
             ends = np.empty((2, *guess.centre.shape))
             with np.errstate(all="ignore"):
-                for number, calibration in enumerate(calibrations):
-                    served = np.flatnonzero(answers.fit == number)
-                    for rows in (served[piece] for piece in pieces(len(served))):
-                        ends[:, rows] = calibration.limits(guess.take(rows), prob)
+                for calibration, rows in served():
+                    ends[:, rows] = calibration.limits(guess.take(rows), prob)
             ends += self.support.beside(guess.centre, guess.point) - guess.centre
             low, high = (by_site(self.support.clip(end)) for end in ends)
             return {name: (low[name], high[name]) for name in shapes}
 
         status: Any = np.where(answers.excess > 1, "atypical", "ok")
         status[list(answers.invalid)] = "invalid"
-        spread = np.array([calibration.spread for calibration in calibrations])[answers.fit]
-        point, sd = by_site(guess.point), by_site(guess.scale * spread)
+        flat_sd = np.empty_like(guess.scale)
+        with np.errstate(all="ignore"):
+            for calibration, rows in served():
+                flat_sd[rows] = calibration.sd(guess.take(rows))
+        point, sd = by_site(guess.point), by_site(flat_sd)
         reasons = dict(sorted((answers.atypical | answers.invalid).items()))
         return Estimate(point, sd, str(status[0]) if single else status, "Two-Stage", limits, labels, reasons)
 

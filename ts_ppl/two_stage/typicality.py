@@ -120,7 +120,7 @@ def poor_bands(predictions: Predictions, calibration: Calibration) -> np.ndarray
     A row holds the coordinate's column, the parameter that is missed, and the two ends.
     """
     held, guess = predictions.task.held_out, predictions.held_out
-    (low, high), margin = calibration.limits(guess, 0.9), guess.scale * calibration.spread / 4
+    (low, high), margin = calibration.limits(guess, 0.9), calibration.sd(guess) / 4
     misses = (held.targets < low - margin) | (held.targets > high + margin)
     misses |= margin > 10 * np.ptp(held.targets, axis=0)  # so wide that it says nothing
     misses[:, np.ptp(held.targets, axis=0) == 0] = False

@@ -104,11 +104,13 @@ class Quantiles(TableSummary):
         mass = masses(levels)
         central = mass * (np.minimum(levels, 1 - levels) + 1e-3) ** 0.5
         central /= central.sum()
-        location = (real @ central)[..., None]
+        # Averages of one repeated value must be exact, or their rounding error is standardised into a shape.
+        is_constant = raw[..., :1] == raw[..., -1:]
+        location = np.where(is_constant, real[..., :1], (real @ central)[..., None])
         spread = np.exp(log_spread((np.abs(real - location) @ central)[..., None], location))
         standard = squash((real - location) / spread, 5.0)
         # Sufficient statistics are often moments on the data's own scale, which no line in `real` gives.
-        mean = (raw @ mass)[..., None]
+        mean = np.where(is_constant, raw[..., :1], (raw @ mass)[..., None])
         rms = np.sqrt((((real - location) / spread) ** 2) @ mass)[..., None]
         shape = [squash((block.domain.to_real(mean) - location) / spread, 0.5), np.log(rms + 1e-3)]
         core = [location, np.log(spread), standard, *shape]

@@ -41,6 +41,7 @@ def _from_format_1(tree: dict[str, Any], tensors: Any) -> None:
         design["fields"]["boxes"] = {"dict": []}
     tree["fields"]["first_stage"]["fields"]["constants"] = {"dict": []}
     tree["fields"]["first_stage"]["fields"]["directions"] = None
+    tree["fields"]["calibration"]["fields"]["log_spread"] = None
     tree["fields"]["typicality"]["fields"]["poor_bands"] = None
     tree["fields"]["local_fits"] = tree["fields"]["tallies"] = {"tuple": []}
 
