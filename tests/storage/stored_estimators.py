@@ -183,7 +183,9 @@ def train_angles():
 
 @ts.simulator
 def counts(y):
-    numpyro.sample("y", dist.Poisson(numpyro.sample("rate", dist.LogNormal(0, 10))).expand([len(y)]), obs=y)
+    numpyro.sample(
+        "y", dist.Poisson(numpyro.sample("rate", dist.Gamma(0.001, 0.001))).expand([len(y)]), obs=y
+    )
 
 
 def train_vague():
