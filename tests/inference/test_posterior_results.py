@@ -213,7 +213,8 @@ def test_a_ragged_labelled_batch_with_an_invalid_member():
         assert abs(table.loc[name, "b10"] - means["b10"]) < 0.05 * sds["b10"]
     np.testing.assert_allclose((fit.draws["shape"] * fit.weights).sum(1), fit.mmse["shape"])
     tree = fit.to_datatree(log_likelihood=True)
-    assert tree.log_likelihood["y"].dims == ("chain", "draw", "dataset", "units")
+    assert tree.log_likelihood["y"].dims == ("chain", "draw", "dataset")
+    assert tree.sel(dataset="south").log_likelihood.sizes["dataset"] == 40
     assert tree.observed_data["y"].count("units").values.tolist() == [23, 0, 40, 23]
     assert "3 are reliable" in repr(fit)
 

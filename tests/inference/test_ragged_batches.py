@@ -261,9 +261,9 @@ def test_posteriors_match_the_closed_form_and_hide_the_padding(method):
     np.testing.assert_array_less(np.abs(result.mmse["m"] - means) / sds, 0.1)
     np.testing.assert_allclose(result.sd["m"], sds, rtol=0.07)
     tree = result.to_datatree(log_likelihood=True)
-    for name in ("observed_data", "log_likelihood"):
-        values = tree[name]["y"].to_numpy().reshape(-1, 3, 14)[0]
-        assert np.isfinite(values).sum(1).tolist() == [3, 14, 8]
+    assert np.isfinite(tree["observed_data"]["y"]).sum(axis=1).to_numpy().tolist() == [3, 14, 8]
+    values = tree["log_likelihood"]["y"].to_numpy()[0]
+    assert values.shape[1] == 3 + 14 + 8
     draw = tree["posterior"]["m"].to_numpy()[0, 0, 0]
     np.testing.assert_allclose(values[0, :3], -((data["g3"] - draw) ** 2 + np.log(2 * np.pi)) / 2)
 

@@ -172,7 +172,7 @@ class Grouping:
 
         program = self._template.remembered(key, lambda: PaddedProgram.of(problem, shorten, shortfalls))
         if program is None or any(
-            k is not None for s in program.of_kind("data") for k in program.axes(s.name)[1:]
+            k is not None for s in program.of_kind("data", "factor") for k in program.axes(s.name)[1:]
         ):
             return False
         if not program.holds_at(problem, shorten, padding):

@@ -114,10 +114,14 @@ class LogDensity:
         return PointFunction(_gradient, (self.with_prior, self.coordinates))(self.group, members, points)
 
     def pointwise(self, name: str, members: np.ndarray, points: np.ndarray) -> np.ndarray:
-        """The log-likelihood of each observation at one data site: (P, M, *observations)."""
+        """The log-likelihood of each observation at a data site or factor: (P, M, *observations)."""
         site = self.problem.sites[name]
         terms = PointFunction(_pointwise, (name, self.coordinates))(self.group, members, points)
-        return terms.reshape(points.shape[:2] + site.shape[: len(site.shape) - site.event_dim])
+        return terms.reshape(points.shape[:2] + site.term_shape)
+
+    def log_priors(self, members: np.ndarray, points: np.ndarray) -> np.ndarray:
+        """The log prior of each site of ``free_slices``, without any Jacobian: (P, M, sites)."""
+        return PointFunction(_priors, (self.coordinates,))(self.group, members, points)
 
 
 def site_shapes(program: Program, names: Iterable[str]) -> Shapes:
@@ -173,3 +177,8 @@ def _gradient(program: Program, inputs: Any, point: Any, with_prior: bool, coord
 
 def _pointwise(program: Program, inputs: Any, point: Any, name: str, coordinates: Coordinates) -> Any:
     return jnp.ravel(_density(program, inputs, point, coordinates).pointwise[name])
+
+
+def _priors(program: Program, inputs: Any, point: Any, coordinates: Coordinates) -> Any:
+    priors = _density(program, inputs, point, coordinates).priors
+    return concatenated(priors.get(name, 0.0) for name in program.free_slices)

@@ -1,8 +1,9 @@
 """``weighted``: importance sampling, from a proposal that adapts or from draws that the user supplies."""
 
 import importlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -75,7 +76,8 @@ def weighted(
             density = replace(density, differentiable=False)
         prepare_sampling(density)
         modes = modes_or_starts(density, members, rng)
-        sampler = AdaptiveSampler(problem, density, num_draws, patience=5, remedy="Try ts.nuts.")
+        remedy = cache(lambda: "" if likelihood_refusal(group.problem, gradient=True) else "Try ts.nuts.")
+        sampler = AdaptiveSampler(problem, density, num_draws, patience=5, remedy=remedy)
         return (thinned_for(problem, sample) for sample in sampler.run(members, modes, rng))
 
     return Posterior(*Solver(_METHOD, solve, needs_gradient=False).run(problem))
@@ -95,7 +97,9 @@ class _WeightedDraws(NamedTuple):
 
 
 @np.errstate(invalid="ignore")
-def _samples(density: LogDensity, draws: _WeightedDraws, remedy: str, *, smooth: bool) -> list[Sample | None]:
+def _samples(
+    density: LogDensity, draws: _WeightedDraws, remedy: Callable[[], str], *, smooth: bool
+) -> list[Sample | None]:
     """Each member's sample with its diagnostics; None if no draw is possible. ``remedy`` ends any reason."""
     raw = normalised(draws.log_weights.T).T
     weights, pareto_k = psis.smoothed(raw)
@@ -128,8 +132,8 @@ def _samples(density: LogDensity, draws: _WeightedDraws, remedy: str, *, smooth:
     return samples
 
 
-def _with_remedy(fault: str, remedy: str) -> str:
-    return f"{fault} {remedy}" if fault and remedy else fault
+def _with_remedy(fault: str, remedy: Callable[[], str]) -> str:
+    return f"{fault} {remedy()}".rstrip() if fault else fault
 
 
 @dataclass(frozen=True, eq=False)
@@ -140,14 +144,14 @@ class AdaptiveSampler:
         source: The whole job, of which ``density`` covers a group.
         num_draws: In each round. By default it grows with the rounds.
         patience: A member stops when its weights are good, or after this many rounds without progress.
-        remedy: What to tell the user if the weights fail.
+        remedy: Gives what to tell the user if the weights fail.
     """
 
     source: Problem | Batch
     density: LogDensity
     num_draws: int | None
     patience: int
-    remedy: str = ""
+    remedy: Callable[[], str] = str
 
     def run(
         self, members: np.ndarray, modes: list[Modes], rng: np.random.Generator
@@ -305,7 +309,7 @@ def _prior_draws_solver(
         log_weights, values = likelihood.with_values(members, points)
         remedy = "Pass more draws, or leave out draws= so that they adapt."
         samples = _samples(
-            likelihood, _WeightedDraws(members, points, values, log_weights), remedy, smooth=False
+            likelihood, _WeightedDraws(members, points, values, log_weights), lambda: remedy, smooth=False
         )
         return [thinned_for(source, sample) for sample in samples]
 

@@ -36,7 +36,8 @@ class Density(NamedTuple):
     log_prior: Any
     log_jacobian: Any  # of the map from unconstrained space; zero if constrained values were given
     log_likelihood: Any  # data sites and factors
-    pointwise: dict[str, Any]  # the log-likelihood of each observation, by data site
+    pointwise: dict[str, Any]  # the log-likelihood of each observation, by data site or factor
+    priors: dict[str, Any]  # the parts of ``log_prior``, by latent site
 
 
 class Observation(NamedTuple):
@@ -214,30 +215,29 @@ class Program:
         trace, table = self.trace(inputs, values, free=free), self.state_table(inputs, values, free)
         summed = table.terms if table else {}
         continuous = [site for site in self.latents if not site.discrete]
-        log_prior = log_likelihood = jnp.zeros(())
-        for site in continuous:
-            if site.name not in summed:
-                log_prior += _prior_terms(site, trace[site.name], free).sum()
-        pointwise = {}
+        priors = {
+            s.name: _prior_terms(s, trace[s.name], free).sum() for s in continuous if s.name not in summed
+        }
+        log_likelihood, pointwise = jnp.zeros(()), {}
         for site in self.of_kind("data", "factor"):
             if table and site.name in summed:
                 terms = table.pointwise(site.name)
             else:
                 terms = _terms(site, trace[site.name], free)
                 log_likelihood += terms.sum()
-            if site.kind == "data":
-                pointwise[site.name] = terms
+            pointwise[site.name] = terms
         if table:
             log_likelihood += table.total(list(summed))
-            if any(site.name in summed for site in continuous):
+            if mixed := [site.name for site in continuous if site.name in summed]:
                 share = table.total([site.name for site in self.latents if site.name in summed])
-                log_prior, log_likelihood = log_prior + share, log_likelihood - share
+                priors[mixed[0]], log_likelihood = share, log_likelihood - share
         return Density(
             {site.name: trace[site.name]["value"] for site in continuous + self.of_kind("deterministic")},
-            _or_impossible(log_prior),
+            _or_impossible(sum(priors.values(), jnp.zeros(()))),
             log_jacobian(trace, free),
             _or_impossible(log_likelihood),
             pointwise,
+            priors,
         )
 
 

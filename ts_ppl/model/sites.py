@@ -68,6 +68,11 @@ class Site:
         return math.prod(self.shape)
 
     @property
+    def term_shape(self) -> tuple[int, ...]:
+        """Of its log density. A factor's value has one more axis, which is empty."""
+        return self.shape[: len(self.shape) - max(self.event_dim, self.kind == "factor")]
+
+    @property
     def sampled(self) -> bool:
         return self.family is not None and self.kind != "factor"
 

@@ -66,16 +66,18 @@ class Comparison(Outcomes):
         """The findings as one paragraph."""
         return " ".join(f"{finding.headline} {finding.detail}" for finding in self.findings)
 
-    def to_datatree(self, *, log_likelihood: bool = False) -> "xr.DataTree":
-        """The best posterior for ArviZ, with ``posterior_predictive``, and the table as ``comparison``."""
+    def to_datatree(self, *, log_likelihood: bool = False, log_prior: bool | None = None) -> "xr.DataTree":
+        """The best posterior for ArviZ, with a replicate from each draw, and the table as ``comparison``."""
         import xarray as xr
 
-        best = self.results[self.best]
-        tree = best.to_datatree(log_likelihood=log_likelihood) if is_posterior(best) else xr.DataTree()
-        if self.check is not None:
-            pairs = zip(tree["observed_data"].data_vars.items(), self.check.replicates.values(), strict=True)
-            data = xr.Dataset({name: (("chain", "draw", *y.dims), new[None]) for (name, y), new in pairs})
-            tree["posterior_predictive"] = data.assign_coords({d: range(n) for d, n in data.sizes.items()})
+        from ts_ppl.results.datatree import Export
+
+        best, tree = self.results[self.best], xr.DataTree()
+        if is_posterior(best) and self.check is None:
+            tree = best.to_datatree(log_likelihood=log_likelihood, log_prior=log_prior)
+        elif is_posterior(best):
+            export = Export(best.problem, None, best.samples, predictive.most_replicates(self.problem))
+            tree = export.tree(log_likelihood, log_prior, predictive.replicates(best, export.picks[0]))
         # Plain arrays of floats and strings, so that the tree can be written to netCDF.
         axes = {axis: self.table[axis].unique().tolist() for axis in ("method", "parameter")}
         numbers = self.table.set_index(list(axes)).drop(columns="diagnostics").astype(float)

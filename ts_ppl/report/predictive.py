@@ -17,7 +17,6 @@ from ts_ppl.simulation.sampler import Sampler
 
 Values = dict[str, np.ndarray]
 _MOST_DRAWS, _LEAST_DRAWS, _SIMULATED_VALUES = 2000, 200, 2 * 10**7
-_KEPT_DRAWS, _KEPT_VALUES = 200, 2**21
 _CURVES, _CURVE_POINTS = 30, 400
 SERIAL = "lag-1 correlation"
 _FALSE_ALARMS = 0.02  # over all the statistics together
@@ -26,7 +25,6 @@ _FALSE_ALARMS = 0.02  # over all the statistics together
 class PredictiveCheck(NamedTuple):
     table: pd.DataFrame  # a row for each site and statistic
     curves: Values  # by site: the sorted, thinned data, then some replicates likewise
-    replicates: Values  # by site: whole simulated data sets
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -44,10 +42,10 @@ def _constrain(program: Program, inputs: Any, points: jax.Array, keys: jax.Array
     return jax.lax.map(latents, (points, keys)) if program.enumeration else jax.vmap(latents)((points, keys))
 
 
-def latent_draws(posterior: Posterior) -> Values:
-    """Equally weighted draws of the latent sites, in random order."""
+def latent_draws(posterior: Posterior, picks: np.ndarray | None = None) -> Values:
+    """The latent sites at the draws ``picks``; by default at equally weighted ones, in random order."""
     problem, sample, rng = posterior.problem, posterior.samples[0], np.random.default_rng(0)
-    picks = rng.permutation(sample.resampled(_MOST_DRAWS))
+    picks = rng.permutation(sample.resampled(_MOST_DRAWS)) if picks is None else picks
     if all(site.name in problem.targets for site in problem.program.latents):
         return {site.name: posterior.draws[site.name][picks] for site in problem.program.latents}
     with jax.enable_x64(True):
@@ -118,23 +116,20 @@ def _require_replicates(problem: Problem) -> None:
 def check(problem: Problem, draws: Values, rng: np.random.Generator) -> PredictiveCheck:
     """Compares statistics of the data with those of one simulated data set for each posterior draw."""
     _require_replicates(problem)
-    size = sum(values.size for values in problem.observed.values())
-    count = int(np.clip(_SIMULATED_VALUES // size, _LEAST_DRAWS, _MOST_DRAWS))
-    keep = int(np.clip(_KEPT_VALUES // size, 1, _KEPT_DRAWS))
+    count = min(most_replicates(problem), _MOST_DRAWS)
     observed, observed_curves = _reduce(
         problem, {name: values[None] for name, values in problem.observed.items()}
     )
     # Tables of independent rows often come sorted, and their order then tells nothing.
     observed = observed.drop(columns=[(name, SERIAL) for name in _sorted_sites(problem)], errors="ignore")
     parts: list[pd.DataFrame] = []
-    curves, kept = [observed_curves], []
+    curves = [observed_curves]
     sampler = Sampler(problem, tuple(problem.observed), int(rng.integers(2**62)), given=draws)
     for chunk in sampler.chunks(0, count):
         done = sum(map(len, parts))
         statistics, chunk_curves = _reduce(problem, chunk)
         parts.append(statistics)
         curves += [chunk_curves] if done < _CURVES else []
-        kept += [{name: values[: keep - done] for name, values in chunk.items()}] if done < keep else []
     simulated, actual = pd.concat(parts)[observed.columns], observed.iloc[0]
     # Ties count for the model, up to the rounding of single-precision data.
     rounding = 1e-6 * actual.abs()
@@ -151,7 +146,18 @@ def check(problem: Problem, draws: Values, rng: np.random.Generator) -> Predicti
         }
     )
     table = table.rename_axis(["site", "statistic"]).reset_index()
-    return PredictiveCheck(table, joined(curves), joined(kept))
+    return PredictiveCheck(table, joined(curves))
+
+
+def most_replicates(problem: Problem) -> int:
+    return max(_SIMULATED_VALUES // sum(values.size for values in problem.observed.values()), _LEAST_DRAWS)
+
+
+def replicates(posterior: Posterior, picks: np.ndarray) -> Values:
+    """By site, one simulated data set from each of the draws ``picks``."""
+    problem = posterior.problem
+    sampler = Sampler(problem, tuple(problem.observed), 0, given=latent_draws(posterior, picks))
+    return joined(list(sampler.chunks(0, len(picks))))
 
 
 def joined(parts: list[Values]) -> Values:

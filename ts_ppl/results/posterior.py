@@ -164,15 +164,16 @@ class Posterior(Printable):
             statistics, self.labels, ess=self.ess, reliable=self.reliable, method=self.method
         )
 
-    def to_datatree(self, *, log_likelihood: bool = False) -> "xr.DataTree":
+    def to_datatree(self, *, log_likelihood: bool = False, log_prior: bool | None = None) -> "xr.DataTree":
         """Equally weighted draws and the observed data, for ArviZ, with the model's plates as dimensions.
 
-        ``log_likelihood=True`` adds each observation's log-likelihood at each draw, which LOO needs. A batch
-        gains the dimension ``dataset``.
+        ``log_likelihood=True`` adds each observation's log-likelihood at each draw, which LOO needs.
+        ``log_prior``, which by default comes with it, adds each site's, for ``psense``. A batch gains the
+        dimension ``dataset``.
         """
-        from ts_ppl.results.datatree import to_datatree
+        from ts_ppl.results.datatree import Export
 
-        return to_datatree(self.problem, self.labels, self.samples, log_likelihood)
+        return Export(self.problem, self.labels, self.samples).tree(log_likelihood, log_prior)
 
     def _heading(self) -> str:
         if self.labels is None:

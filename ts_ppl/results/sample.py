@@ -69,6 +69,9 @@ class GroupLikelihood(Protocol):
     def pointwise(self, name: str, members: np.ndarray, points: np.ndarray) -> np.ndarray:
         """The log-likelihood (P, M, *observations) at one data site, for ``points`` (P, M, dimension)."""
 
+    def log_priors(self, members: np.ndarray, points: np.ndarray) -> np.ndarray:
+        """The log prior (P, M, sites) of each continuous latent site."""
+
 
 @lru_cache(maxsize=8)
 def _shuffled(count: int) -> np.ndarray:
