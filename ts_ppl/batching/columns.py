@@ -32,7 +32,7 @@ def like(bound: Any, value: Any) -> Any:
     elif isinstance(bound, int | np.integer) and isinstance(value, np.number | np.bool_ | int | float):
         kind = bool if isinstance(bound, bool) else int
         return kind(value) if np.isfinite(value) and kind(value) == value else value
-    elif bound is None and isinstance(value, np.integer):
+    elif bound is None and isinstance(value, np.integer) and not isinstance(value, np.timedelta64):
         return int(value)
     elif isinstance(value, pd.DataFrame):
         return value
