@@ -104,6 +104,20 @@ def test_modes_and_maxima_far_outside_the_prior_are_reached():
         assert ts.posterior(model.bind(y)).mmse["t"] == pytest.approx(exact, abs=0.01)
 
 
+@pytest.mark.slow
+def test_a_remote_maximum_need_not_lie_on_an_axis():
+    prior = dist.Normal(0, 1).expand([2])
+    model, rng = (
+        one_parameter(prior, lambda t: dist.MultivariateStudentT(2.0, t, jnp.eye(2))),
+        np.random.default_rng(0),
+    )
+    centres = rng.choice([-1, 1], (10, 2)) * rng.uniform(10, 20, (10, 2))
+    y = rng.normal(size=(10, 600, 2)) + (np.arange(600) % 10 < 7)[:, None] * centres[:, None]
+    batch = model.bind(y[0]).batch(y=y)
+    np.testing.assert_allclose(ts.mle(batch).point["t"], centres, atol=0.4)
+    np.testing.assert_allclose(ts.posterior(batch).mmse["t"], centres, atol=0.4)
+
+
 @pytest.mark.parametrize(
     ("prior", "family", "y", "exact"),
     [

@@ -14,7 +14,8 @@ from ts_ppl.inference.density import LogDensity
 from ts_ppl.inference.search.evolution import MOST_EVOLVED, evolve
 from ts_ppl.inference.search.modes import ModeSearch
 from ts_ppl.inference.search.newton import Newton, Searches
-from ts_ppl.inference.search.starts import along_axes, compile_search, peaks
+from ts_ppl.inference.search.outwards import Surroundings
+from ts_ppl.inference.search.starts import compile_search
 from ts_ppl.inference.solver import Solver, require_dimension
 from ts_ppl.inference.standard_errors import Maximum, examine, wald_limits
 from ts_ppl.model.problem import Problem
@@ -24,7 +25,8 @@ from ts_ppl.results.sample import target_shapes
 
 _MOST_PARAMETERS = 500
 _MOST_STARTS = 8
-_LOOKS = 4
+_LOOKS, _REMOTE = 5, 12
+_PILOT = 32  # data sets
 
 
 def mle(problem: Problem | Batch, *, seed: Seed = 0) -> Estimate:
@@ -79,19 +81,9 @@ def _solve(group: Group, members: np.ndarray, rng: np.random.Generator) -> list[
     ends = _maximise(likelihood, starts, rng)
     spread = np.stack([modes.starts.scales[0].diagonal() for modes in all_modes if modes.possible])
     spread[:, likelihood.in_turns] = 0.1
-    # A prior hides the maxima that conflict with it, so the likelihood is searched too, while that gains.
-    best, pending = _highest(ends), np.arange(len(spread))
-    for _ in range(_LOOKS if likelihood.dimension <= MOST_EVOLVED else 0):
-        at_best = replace(ends[best[pending]], scales=starts.scales[best[pending]])
-        if not len(further := _higher_starts(likelihood, at_best, spread[pending])):
-            break
-        starts, ends = (
-            Searches.join([starts, further]),
-            Searches.join([ends, _maximise(likelihood, further, rng)]),
-        )
-        previous, best = best, _highest(ends)
-        if not (pending := np.flatnonzero(best != previous)).size:
-            break
+    if likelihood.dimension <= MOST_EVOLVED:
+        starts, ends = _with_hidden_maxima(likelihood, starts, ends, spread, rng)
+    best = _highest(ends)
     # Each data set's angles are taken in one turn, with its highest maximum inside the support.
     turns = ends.points[:, likelihood.in_turns]
     centres = turns[best][np.searchsorted(ends.members[best], ends.members)] % 1
@@ -106,16 +98,31 @@ def _highest(ends: Searches) -> np.ndarray:
     return order[np.diff(ends.members[order], prepend=-1) > 0]
 
 
-def _higher_starts(likelihood: LogDensity, maxima: Searches, spread: np.ndarray) -> Searches:
-    """Points that are higher than these maxima, from short searches beyond the valleys around them."""
-    count, dimension = maxima.points.shape
-    points = along_axes(maxima, spread, steps=48)
-    along = likelihood(maxima.members, points.reshape(count, -1, dimension)).reshape(points.shape[:3])
-    points, log_densities = peaks(points, along, _MOST_STARTS)
-    origins = maxima[np.arange(count).repeat(_MOST_STARTS)]
-    starts = replace(origins, points=points.reshape(-1, dimension), log_densities=log_densities.ravel())
-    ends = replace(Newton(iterations=20).maximise(likelihood, starts), scales=origins.scales)
-    return ends[ends.log_densities > origins.log_densities + 1e-4]
+def _with_hidden_maxima(
+    likelihood: LogDensity, starts: Searches, ends: Searches, spread: np.ndarray, rng: np.random.Generator
+) -> tuple[Searches, Searches]:
+    """The searches, joined by those that reach higher maxima. A prior hides those that conflict with it.
+
+    Remote starts are costly, so in a batch they go to a random few, and then to all if any data set gains.
+    """
+    pilot, spared = map(np.sort, np.split(rng.permutation(len(spread)), [_PILOT]))
+    best, waiting = _highest(ends), [(pilot, _REMOTE)] + [(spared, 0)] * bool(spared.size)
+    for _ in range(_LOOKS):
+        rows, remote = waiting.pop(0)
+        maxima = replace(ends[best[rows]], scales=starts.scales[best[rows]])
+        others = Surroundings(likelihood, maxima, spread[rows]).other_maxima(rng, remote)
+        higher = others[others.log_densities > maxima.log_densities.repeat(len(others) // len(rows)) + 1e-4]
+        if len(higher):
+            reached = _maximise(likelihood, higher, rng)
+            starts, ends = Searches.join([starts, higher]), Searches.join([ends, reached])
+            best = _highest(ends)
+            # Creeping further up a plateau finds no new maximum.
+            gains = ends.log_densities[best[rows]] > maxima.log_densities + 0.01
+            if gains.any():
+                waiting, spared = [(np.union1d(rows[gains], spared), _REMOTE)], spared[:0]
+        if not waiting:
+            break
+    return starts, ends
 
 
 def _refuse_random_effects(problem: Problem) -> None:

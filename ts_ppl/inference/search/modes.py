@@ -7,7 +7,8 @@ import numpy as np
 from ts_ppl.inference.density import LogDensity
 from ts_ppl.inference.search.evolution import MOST_EVOLVED, evolve
 from ts_ppl.inference.search.newton import Newton, Searches, derivatives
-from ts_ppl.inference.search.starts import candidates, past_valleys, spread_out
+from ts_ppl.inference.search.outwards import Surroundings
+from ts_ppl.inference.search.starts import candidates, spread_out
 from ts_ppl.inference.solver import map_overlapped, runs_of
 
 INCOMPLETE = "The search kept finding new modes, so some are probably missing. Narrow the priors."
@@ -168,7 +169,9 @@ class _SearchRound:
 
         highest = np.where(ends.converged, ends.log_densities, -np.inf).reshape(-1, count).argmax(1)
         best = ends[rows * count + highest]
-        further = past_valleys(density, best, spread) if density.dimension <= MOST_EVOLVED else []
+        further = []
+        if density.dimension <= MOST_EVOLVED:
+            further = Surroundings(density, best, spread).past_valleys(self.rng, 0 if self.merging else 4)
         further = [Newton(hopeless=2 * _NEGLIGIBLE).maximise(density, each) for each in further]
         order = np.argsort(np.concatenate([rows.repeat(count), *[rows] * len(further)]), kind="stable")
         ends, width = Searches.join([ends, *further])[order], count + len(further)

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -13,10 +12,7 @@ from ts_ppl._core.seeds import key_words
 from ts_ppl.batching.padding import PaddedProgram
 from ts_ppl.inference.density import LogDensity, concatenated, site_shapes
 from ts_ppl.inference.evaluation import PointFunction
-from ts_ppl.inference.search.newton import Newton, Searches
 from ts_ppl.model.program import Program
-
-_CONFLICT = 5.0  # in log-likelihood
 
 
 class _PriorPlan(NamedTuple):
@@ -136,54 +132,6 @@ def spread_out(points: np.ndarray, log_densities: np.ndarray, count: int) -> np.
         chosen.append(pick)
         gap = np.minimum(gap, ((ranks - ranks[rows, pick, None]) ** 2).sum(-1))
     return np.stack(chosen, 1)
-
-
-@np.errstate(all="ignore")
-def along_axes(maxima: Searches, spread: np.ndarray, steps: int = 24) -> np.ndarray:
-    """Points (P, 2 * dimension, steps * 3 / 2, dimension) on the rays from each maximum.
-
-    The first ``steps`` span the prior. The others go on far beyond it, where the data may point.
-    """
-    dimension = maxima.points.shape[1]
-    near, far = 2 * np.linalg.norm(maxima.scales, axis=2), 8 * spread + 3 * np.abs(maxima.points)
-    distances = near[..., None] * np.maximum(far / near, 2)[..., None] ** np.linspace(0, 1, steps)
-    beyond = distances[..., -1:] * 1e5 ** np.linspace(0, 1, steps // 2 + 1)[1:] ** 1.5
-    directions = np.vstack([np.eye(dimension), -np.eye(dimension)])
-    rays = np.tile(np.concatenate([distances, beyond], -1), (1, 2, 1))[..., None] * directions[:, None]
-    return maxima.points[:, None, None] + np.nan_to_num(rays)
-
-
-def peaks(points: np.ndarray, along: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
-    """The highest points (P, count, dimension) at which a rise along a ray ends, and their log densities.
-
-    ``along`` holds those of all the ``points`` from ``along_axes``. Where there is no rise, they are -inf.
-    """
-    rising = along[..., 1:] > along[..., :-1] + 1e-3
-    rising[..., :-1] &= ~rising[..., 1:]
-    tops = np.where(rising, along[..., 1:], -np.inf).reshape(len(points), -1)
-    best = np.arange(len(points))[:, None], np.argsort(-tops, axis=1)[:, :count]
-    return points[:, :, 1:].reshape(len(points), -1, points.shape[-1])[best], tops[best]
-
-
-def past_valleys(density: LogDensity, maxima: Searches, spread: np.ndarray) -> list[Searches]:
-    """Two more starts for each maximum, from the axes through it. Needless ones get a log density of -inf.
-
-    One is where the density rises again, as at a mirror image. The other is where the likelihood is far
-    higher, since a mode that conflicts with the prior is too narrow to be met by chance.
-    """
-    points, (count, dimension) = along_axes(maxima, spread), maxima.points.shape
-    flat = np.concatenate([maxima.points[:, None], points.reshape(count, -1, dimension)], 1)
-    both = density.with_likelihood(maxima.members, flat)
-    starts = [maxima.copy(), maxima.copy()]
-    for start, along in zip(starts, both[..., 1:].reshape(2, *points.shape[:3]), strict=True):
-        start.points, start.log_densities = (each[:, 0] for each in peaks(points, along, 1))
-    favoured = starts[1]
-    favoured.log_densities[favoured.log_densities < both[1, :, 0] + _CONFLICT] = -np.inf
-    if (rows := np.flatnonzero(np.isfinite(favoured.log_densities))).size:
-        favoured[rows] = Newton(iterations=15).maximise(replace(density, with_prior=False), favoured[rows])
-        favoured.scales[rows] = maxima.scales[rows]
-        favoured.log_densities[rows] = density.at(favoured.members[rows], favoured.points[rows])
-    return starts
 
 
 def near_estimate(
