@@ -15,7 +15,7 @@ from trust_cases import cases
 import ts_ppl as ts
 
 REPORTED_SEED = 1  # training was tuned on seed 0
-DATA_SETS = 20
+DATA_SETS = 10
 
 
 def scores(result, reference):

@@ -92,3 +92,17 @@ def test_an_angle_is_estimated_across_the_cut_in_either_convention():
         assert result.sd["mu"] == pytest.approx(0.172, rel=0.1)
         assert low < result.point["mu"] < high < low + 0.65
     assert estimator.validation.loc["mu", "rmse"] < 0.19
+
+
+def test_a_cache_serves_other_bound_data_and_a_sharp_beta_prior_keeps_its_coverage(tmp_path):
+    model = iid(dist.Bernoulli, p=dist.Beta(0.01, 0.01))
+    y = np.random.default_rng(0).binomial(1, np.r_[0.3, 0, 1, np.linspace(0.1, 0.9, 40)][:, None], (43, 50))
+    estimator = ts.train(model.bind(np.zeros(50)), cache=tmp_path)
+    files = set(tmp_path.iterdir())
+    exact = stats.beta(0.01 + y.sum(1), 0.01 + 50 - y.sum(1))
+    result = ts.train(model.bind(y[0]), cache=tmp_path).estimate_many(y)
+    assert files < set(tmp_path.iterdir())
+    for each in (result, estimator.estimate_many(y)):
+        assert_near(each, "p", exact.mean(), exact.std())
+        low, high = each.interval(0.9)["p"]
+        assert np.median(exact.cdf(high) - exact.cdf(low)) == pytest.approx(0.9, abs=0.03)

@@ -245,9 +245,7 @@ class Collector:
 def hold_out(examples: Examples, repeats: int = 1) -> tuple[Examples, Examples]:
     """The examples to train on, and those held out: a fifth of a few, and 8,192 of many."""
     if len(examples) < 25:
-        raise ModelError(
-            f"Only {len(examples)} simulations are usable. Use more, and widen any weight=."
-        )
+        raise ModelError(f"Only {len(examples)} simulations are usable. Use more, and widen any weight=.")
     if not len(Scaler.fit(examples.inputs.core).columns):
         raise ModelError(
             "The summary is the same for every simulation, so it teaches nothing. Choose another."

@@ -30,6 +30,7 @@ from ts_ppl.two_stage.windows import FINAL_WIDTH, Steering, Window, fit_locator,
 _VAGUE_LOG, _ORDINARY_LOG, _VAGUE_REAL, _ORDINARY_REAL = 16.0, 3.5, 30.0, 2.5
 _SEARCH, _LINEAR, _NETWORK = 4096, 24_576, 81_920  # simulations
 _WIDE_LOG = 4.0  # the range of the middle 68%
+_MOST_STEERED = 64  # parameters; a round of the search is too small for more
 _LEAST_GAIN, _PLENTY = 0.04, 0.02
 
 
@@ -46,9 +47,10 @@ def with_local_fits(
     if (is_vague or is_poor) and task.loss == Squared():
         stages = replace(stages, tallies=Tally.find(task.training))
     observed = _bound_summaries(stages, collector)
-    if not (is_vague or is_poor or (observed and _is_coarse(stages, task, observed))):
+    if not (is_vague or is_poor or (observed and _is_coarse(stages, task, observed, source.slow))):
         return stages, []
-    if not (names := steerable(source.problem, list(source.shapes))):
+    names = steerable(source.problem, list(source.shapes))
+    if not 0 < sum(source.problem.sites[name].size for name in names) <= _MOST_STEERED:
         return stages, []
     steering, budget = Steering(source, stages.first_stage, names), collector.affordable
     # A region in which simulation or fitting fails is left to the wider fits, and to their own checks.
@@ -61,6 +63,8 @@ def with_local_fits(
             trial = _task(task, examples)
             if is_vague or _gains(corrected(Rule((fit_pilot(trial),)), trial)[0], stages, trial.held_out):
                 stages = _with_fit(stages, task, steering, window, "near the bound data")
+        for last in steering.collectors[-1:]:
+            last.warn()  # failures that are rare in the prior can be common near the data
     return stages, steering.collectors
 
 
@@ -108,14 +112,17 @@ def _bound_summaries(stages: TrainedStages, collector: Collector) -> Inputs | No
     return inputs if inputs.finite().all() else None
 
 
-def _is_coarse(stages: TrainedStages, task: Task, observed: Inputs) -> bool:
-    """Do these data fail the fit's checks, or did a network see only few simulations near them?"""
+def _is_coarse(stages: TrainedStages, task: Task, observed: Inputs, slow: bool) -> bool:
+    """Do these data fail the fit's checks, or did a network see only few simulations near them?
+
+    The second is too little reason to call a slow simulator thousands of times.
+    """
     verdict = stages.judge(observed)
     if verdict.excess[0] > 1:
         return True
     offsets = (task.held_out.targets - verdict.guess.centre) / (FINAL_WIDTH * verdict.guess.scale)
     is_network = any(isinstance(step, NetworkStep) and not step.point_only for step in stages.rule.steps)
-    return is_network and np.exp(-0.5 * np.square(offsets).sum(1)).mean() < _PLENTY
+    return is_network and not slow and np.exp(-0.5 * np.square(offsets).sum(1)).mean() < _PLENTY
 
 
 def _task(task: Task, examples: Examples) -> Task:

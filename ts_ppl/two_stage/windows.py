@@ -28,6 +28,8 @@ from ts_ppl.two_stage.sources import Source
 # A window's width in posterior standard deviations: while searching, and for the final fit.
 SEARCH_WIDTH, FINAL_WIDTH = 3.0, 6.0
 _MOST_ROUNDS, _BATCH = 10, 4096
+_LOG_RANGE = 700.0  # of double precision
+_LEAST_DRAWS = 512  # a source may be asked for its sample
 
 
 @dataclass(frozen=True, eq=False)
@@ -134,7 +136,7 @@ class Steering:
 
     def _draw(self, window: Window, count: int) -> dict[str, np.ndarray]:
         """By adaptive importance resampling, from the window times a Gaussian that is like the prior."""
-        finite = self.prior[np.isfinite(self.prior).all(1)]
+        finite = np.nan_to_num(self.prior, posinf=_LOG_RANGE, neginf=-_LOG_RANGE)
         finite = finite.clip(*np.quantile(finite, [0.005, 0.995], axis=0))
         proposal = window.times(Window.around(finite.mean(0), finite - finite.mean(0)))
         for _ in range(6):
@@ -152,7 +154,7 @@ class Steering:
 
     def collector(self, window: Window | None, count: int) -> Collector:
         """For up to ``count`` new simulations: in the window, or from the whole prior."""
-        given = {} if window is None else self._draw(window, count)
+        given = {} if window is None else self._draw(window, max(count, _LEAST_DRAWS))
         stream = entropy(self.source.plan.seed, 8, len(self.collectors))
         self.collectors.append(Collector(self.source.near(given, self.shapes, stream), self.first_stage))
         return self.collectors[-1]
