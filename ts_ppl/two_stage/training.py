@@ -81,8 +81,8 @@ def train(
             parameter's worst risk over the prior's range, and ``"relative minimax"`` its worst ratio of risk
             to the local error scale.
         num_simulations: How many parameter draws to use, held-out ones included. None follows the cost of a
-            draw and the second stage: for a ``BlackBox`` it is 5,000, or 10,000 for a network. Where a prior is
-            vague or the fit is poor near the bound data, None also allows further, local fits.
+            draw and the second stage: for a ``BlackBox`` it is 5,000, or 10,000 for a network. It also
+            allows local fits, where a prior is vague or the fit is poor near the bound data.
         simulations: Draws from ``ts.simulate`` to use in place of new ones.
         repeats: Data sets for each parameter draw. None is one for Bayes risk; minimax then spends most
             where the risk is worst. Minimax with 1 bounds the largest error, not the largest risk.
