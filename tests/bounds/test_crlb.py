@@ -348,10 +348,10 @@ def slow(*case):
 @pytest.mark.parametrize(
     ("family", "point", "fisher"),
     [
-        (dist.Beta, (2, 0.1), dirichlet_fisher),
+        slow(dist.Beta, (2, 0.1), dirichlet_fisher),
         (dist.Gamma, (0.01, 1), gamma_fisher),
         (lambda m, s, xi: GEV(m, s, xi), (0, 1, -0.49), lambda m, s, xi: gev_fisher(xi)),
-        (lambda s: Censored(dist.Levy(0.0, s), high=5), (2,), censored_levy_fisher),
+        slow(lambda s: Censored(dist.Levy(0.0, s), high=5), (2,), censored_levy_fisher),
         slow(dist.Beta, (0.005, 0.02), dirichlet_fisher),
         slow(dist.Gamma, (0.001, 30), gamma_fisher),
         slow(dist.InverseGamma, (0.01, 2), gamma_fisher),

@@ -67,6 +67,7 @@ def test_masked_rows_are_left_out():
     assert elpd(tree) == pytest.approx(left_out(Y[SEEN]).logpdf(Y[SEEN]).sum(), abs=0.1)
 
 
+@pytest.mark.slow
 def test_padded_rows_are_left_out():
     sets = {"short": Y[:18], "long": Y}
     tree = ts.posterior(located.bind(Y).batch(y=sets)).to_datatree(log_likelihood=True)
@@ -76,6 +77,7 @@ def test_padded_rows_are_left_out():
         assert elpd(tree.sel(dataset=label)) == pytest.approx(exact[label], abs=0.1)
 
 
+@pytest.mark.slow
 def test_the_log_prior_shows_a_conflict():
     tree = ts.posterior(located.bind(Y, prior_sd=0.1)).to_datatree(log_likelihood=True)
     np.testing.assert_allclose(tree.log_prior["mean"], stats.norm(0, 0.1).logpdf(tree.posterior["mean"]))

@@ -62,7 +62,7 @@ def labels_matter(problem: Problem, arguments: Collections) -> bool:
     count, misaligned = len(collections[0]), first_misaligned(arguments)
     if misaligned is not None and arguments.keys() & bound.find(pd.Series, pd.DataFrame).keys():
         return True  # stand-ins would pair the rows by position
-    for i in {count // 2, count - 1, misaligned} - {None}:
+    for i in {count // 2, count - 1 if misaligned is None else misaligned}:
         member = labelled_member(bound, arguments, i)
         plain = {name: like(bound.named[name], member[name]) for name in arguments}
         for name, value in plain.items():

@@ -27,7 +27,7 @@ class Quadrature(NamedTuple):
 
 
 class Resolution(NamedTuple):
-    count: int  # about how many nodes to use
+    nodes: int  # about how many to use
     with_ends: bool  # whether to spend six more on probability that lies within rounding of an end
 
 
@@ -47,7 +47,7 @@ def _through_quantiles(
     fn: dist.Distribution, rows: tuple[int, ...], resolution: Resolution, shift: Any
 ) -> Quadrature:
     """Strata of probability that narrow into both tails, where scores are large, down to 1e-15."""
-    grid, spacing = _stretched(resolution.count, rows, shift, reach=3.14)
+    grid, spacing = _stretched(resolution.nodes, rows, shift, reach=3.14)
     ends = end_rules(fn, rows, resolution.with_ends)
     below, above = (end.mass for end in ends) if ends else (0.0, 0.0)
     shares, between = jax.nn.sigmoid(3 * grid), 1 - below - above
@@ -103,10 +103,10 @@ def choose_quadrature(
         support = fn.support
         counts_up = support is not None and support.is_discrete and not isinstance(fn, dist.DiscreteUniform)
         if counts_up and _has_moments(fn):
-            return _over_counts(fn, rows, resolution.count, shift)
+            return _over_counts(fn, rows, resolution.nodes, shift)
         if has_quantile(fn):
             return _through_quantiles(fn, rows, resolution, shift)
-    count = max(resolution.count, 16)
+    count = max(resolution.nodes, 16)
     return Quadrature(
         fn.expand(rows).sample(as_key(key), (count,)).reshape(count, *rows, *fn.event_shape), 1 / count
     )

@@ -99,7 +99,8 @@ def _terms(program: Program, inputs: Arrays) -> jax.Array:
 
 def _differ(*runs: tuple[Program, Arrays]) -> bool:
     with jax.enable_x64(True), contextlib.suppress(NotImplementedError, ValueError):  # it has no likelihood
-        return not np.allclose(*(_terms(*run) for run in runs), rtol=1e-6, atol=0, equal_nan=True)
+        first, second = (_terms(*run) for run in runs)
+        return not np.allclose(first, second, rtol=1e-6, atol=0, equal_nan=True)
     return False
 
 

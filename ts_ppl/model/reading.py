@@ -83,7 +83,8 @@ def labelled_reading(
         except Exception:
             return None
 
-    reading, taken = run(list(originals)), []
+    reading = run(list(originals))
+    taken: list[str] = []
     for path in originals if reading is None and len(originals) > 1 else ():
         if more := run([*taken, path]):
             reading, taken = more, [*taken, path]

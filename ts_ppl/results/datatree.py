@@ -57,8 +57,8 @@ class Export:
         chains, count = min(layouts)
         if len(layouts) > 1 or not chains:
             # Two arbitrary halves, because ArviZ's R-hat and some of its plots need more than one chain.
-            ess = max(sample.ess for sample in self.samples.values())
-            chains, count = 2, min(_MOST_DRAWS, max(_DRAWS_PER_ESS * ess, 8), *(n for _, n in layouts))
+            ess = np.nan_to_num(max(sample.ess for sample in self.samples.values()))
+            chains, count = 2, min(_MOST_DRAWS, int(max(_DRAWS_PER_ESS * ess, 8)), *(n for _, n in layouts))
         return chains, max(int(min(count, self.most_draws)) // chains, 1) * chains
 
     @cached_property
