@@ -28,7 +28,7 @@ _SCORES = np.array([_NORMAL.inv_cdf(level) for level in _LEVELS])
 _FAR = 4  # sds from the mean
 
 
-class Moments(NamedTuple):
+class MeanAndSd(NamedTuple):
     """Of each entry."""
 
     mean: np.ndarray
@@ -105,7 +105,7 @@ class Sample:
     stored_quantiles: np.ndarray | None = None  # (levels, entries), from before any thinning
 
     @cached_property
-    def moments(self) -> Moments:
+    def moments(self) -> MeanAndSd:
         # Impossible draws may hold NaN, and centring keeps the digits of values such as 1e9 + x.
         (columns, weights), origin = self._with_weight(), self.values[self.weights.argmax()]
         with np.errstate(all="ignore"):
@@ -114,7 +114,9 @@ class Sample:
             squares = (centred - shift[:, None]) ** 2
             variance = squares @ weights
             far = (squares * (squares > _FAR**2 * variance[:, None])) @ weights
-            return Moments(origin + shift, np.sqrt(variance), np.where(variance == np.inf, 1, far / variance))
+            return MeanAndSd(
+                origin + shift, np.sqrt(variance), np.where(variance == np.inf, 1, far / variance)
+            )
 
     def _with_weight(self) -> tuple[np.ndarray, np.ndarray]:
         """The draws that have weight, as (entries, S), and their weights."""
