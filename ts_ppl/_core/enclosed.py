@@ -67,7 +67,9 @@ def _parts(value: Any) -> tuple[dict[Any, Any], Callable[[dict[Any, Any]], Any]]
         return {}, dict
     shared = {name: part for name, part in vars(type(value)).items() if hasattr(part, "__array__")}
     slots = [name for name, part in vars(type(value)).items() if isinstance(part, MemberDescriptorType)]
-    attributes = shared | {name: getattr(value, name) for name in slots if hasattr(value, name)}
+    attributes = shared | {
+        name: getattr(value, name) for name in slots if name != "__dict__" and hasattr(value, name)
+    }
     attributes |= getattr(value, "__dict__", {})
 
     def rebuild(new: dict[str, Any]) -> Any:
