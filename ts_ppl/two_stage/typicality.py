@@ -126,7 +126,7 @@ def poor_bands(predictions: Predictions, calibration: Calibration) -> np.ndarray
     misses[:, np.ptp(held.targets, axis=0) == 0] = False
     bands = []
     for column, values in enumerate(_band_coordinates(held.inputs, guess).T):
-        order = np.argsort(values, kind="stable")
+        order = np.argsort(values)
         for size, most in _BANDS if values[order[0]] < values[order[-1]] else ():
             if count := len(order) // size:
                 starts = np.arange(count) * len(order) // count
