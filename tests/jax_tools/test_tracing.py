@@ -40,6 +40,8 @@ DIFFERENT = [
     lambda x: jax.lax.while_loop(lambda v: v[0] < 5, lambda v: 2 * v, x),
     lambda x: x + jax.random.normal(jax.random.key(0)),
     lambda x: x + jax.random.normal(jax.random.key(1)),
+    lambda x: jax.lax.map(lambda u: jax.lax.map(lambda v: u - v, x), x),
+    lambda x: jax.lax.map(lambda u: jax.lax.map(lambda v: v - u, x), x),
     jax.nn.relu,
     looped,
     lambda x: looped(x, 3.0),

@@ -261,3 +261,22 @@ def test_a_derivative_rule_that_encloses_an_argument_is_each_binds_own():
 
     for x in (Y, 3 * Y):
         assert ts.crlb(line.bind(x, Y), {"mu": 0.0}).sd["mu"] == pytest.approx((x @ x) ** -0.5)
+
+
+def stretch_step(level, _):
+    return level * state.sd, None
+
+
+def test_a_loop_body_or_a_jitted_helper_is_read_at_bind_and_only_then():
+    weights = np.ones(20)
+    helper = jax.jit(lambda level: level * weights)
+
+    @ts.simulator
+    def model(y):
+        numpyro.sample("y", dist.Normal(helper(jax.lax.scan(stretch_step, mean(), None, 1)[0])), obs=y)
+
+    first, state.sd = model.bind(Y + 10), 5.0
+    second = model.bind(Y + 10)
+    weights *= 2
+    fits = [ts.mle(problem).point["mu"] for problem in (first, second, model.bind(Y + 10))]
+    np.testing.assert_allclose(fits, [10, 2, 1], atol=1e-4)

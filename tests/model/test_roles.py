@@ -50,6 +50,7 @@ SHARED = {
     "summed": lambda z, m: (X * z[:N]).sum(1),
     "network": lambda z, m: jnp.tanh(m * X) @ z[:N],
     "column by column": lambda z, m: sum(z[j] * X[:, j] for j in range(N)),
+    "seasons": lambda z, m: jnp.tile(z[:20], 2) + jnp.concatenate([z[20:40]] * 2),
     "group effects": lambda z, m: z[np.arange(N) // 2],
 }
 
@@ -130,6 +131,10 @@ class Holder:
         counts(self.y, lambda y: np.sqrt(y[:-1]))
 
 
+class Tables:
+    y = COUNTS
+
+
 def copies():
     past, present = COUNTS[:-1].copy(), COUNTS[1:].copy()
     return lambda: sample("y", dist.Poisson(1 + sample("a", dist.Uniform()) * past), obs=present)
@@ -147,6 +152,8 @@ ENCLOSED = {
     ),
     "attribute": Holder(COUNTS).model,
     "partial": functools.partial(Holder.model, Holder(COUNTS)),
+    "class": lambda: counts(Tables.y, lambda y: np.log1p(y[:-1])),
+    "loader": lambda: counts(np.random.default_rng(1).poisson(4, N), lambda y: np.log1p(y[:-1])),
     "copies": copies(),
 }
 
@@ -195,3 +202,22 @@ def test_sizes_serve_enclosed_data_and_leave_a_number_that_equals_the_size_by_ch
     assert estimator.quietly(bound(COUNTS[:25])).point["p"] == pytest.approx(COUNTS[:25].mean() / N, abs=0.01)
     with pytest.raises(ts.DataError, match="total_count"):
         estimator.estimate(bound(COUNTS[:25], 25))
+
+
+def test_a_black_boxs_sites_are_per_row_if_they_shrink_with_the_data():
+    def model(x, scales, y):
+        beta, z = sample("beta", dist.Normal(0, scales)), sample("z", dist.Normal().expand([len(y)]))
+        fitted = numpyro.deterministic("fitted", sample("a", dist.Normal()) * x)
+        box = ts.distributions.BlackBox(lambda rng, *parts: sum(parts), beta, z, fitted, shape=len(y))
+        sample("y", box, obs=y)
+
+    program = ts.simulator(model).bind(X[0], np.ones(N), Y).program
+    assert [site.name for site in local_sites(program)] == ["z", "fitted"]
+
+
+def test_the_data_flow_is_that_of_the_bound_model():
+    switch = types.SimpleNamespace(lagged=True)
+    problem = ts.simulator(lambda: counts(COUNTS, lambda y: y[:-1] * 1.5 if switch.lagged else 2.0)).bind()
+    switch.lagged = False
+    with pytest.raises(ts.ModelError, match="Bind it again"):
+        ts.simulate(problem, 5)

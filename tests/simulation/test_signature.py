@@ -160,3 +160,30 @@ def test_a_black_box_is_known_by_a_few_calls_or_by_its_identity():
     assert named.difference(bound(1.0, 20, "first")) is None
     assert "identity='first'" in named.difference(bound(1.0, 20, "second"))
     assert not calls
+
+
+@pytest.mark.parametrize("boxed", [False, True])
+def test_a_threshold_on_a_long_latent_site_or_on_a_boxs_draw_is_noticed(boxed):
+    @ts.simulator(targets=["level"])
+    def model(y, limit):
+        level = numpyro.sample("level", dist.Uniform(0, 100))
+        box = ts.distributions.BlackBox(lambda rng, level: rng.normal(level), level)
+        z = numpyro.sample("z", box if boxed else dist.Normal(level).expand([len(y)]))
+        numpyro.sample("y", dist.Normal(jnp.maximum(z, limit)), obs=y)
+
+    design = saved(model.bind(np.zeros(1000), 2.0))
+    assert design.difference(model.bind(np.ones(1000), 2.0)) is None
+    assert "loc of site 'y'" in design.difference(model.bind(np.zeros(1000), 3.0))
+
+
+def test_an_identity_does_not_hide_a_whole_number_among_the_parameters(tmp_path):
+    @ts.simulator
+    def model(y, factor):
+        mean = numpyro.sample("mean", dist.Normal())
+        box = ts.distributions.BlackBox(lambda rng, m, k: rng.normal(k * m), mean, factor, identity="first")
+        numpyro.sample("y", box, obs=y)
+
+    ts.simulate(problem := model.bind(0.0, 1), 5, cache=tmp_path)
+    assert "setting" in saved(problem).difference(model.bind(0.0, 10))
+    with pytest.raises(ts.DataError, match="setting"):
+        ts.simulate(model.bind(0.0, 10), 5, cache=tmp_path)

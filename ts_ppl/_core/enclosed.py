@@ -49,10 +49,26 @@ def _function_parts(function: FunctionType) -> tuple[dict[str, Any], Callable[[d
     return read | enclosed | defaults, rebuild
 
 
+def _namespace_parts(space: type | ModuleType) -> tuple[dict[str, Any], Callable[[dict[str, Any]], Any]]:
+    """The arrays and tables in a class or a module of the user's."""
+    if is_library(space.__module__ if isinstance(space, type) else space.__name__):
+        return {}, dict
+
+    def rebuild(new: dict[str, Any]) -> Any:
+        if isinstance(space, type):
+            return type(space.__name__, (space,), new)
+        vars(twin := ModuleType(space.__name__)).update(vars(space) | new)
+        return twin
+
+    return {name: part for name, part in vars(space).items() if hasattr(type(part), "__array__")}, rebuild
+
+
 def _parts(value: Any) -> tuple[dict[Any, Any], Callable[[dict[Any, Any]], Any]]:
     """What ``value`` holds, and the function that makes a copy of it from other such contents."""
-    if type(value) is dict and len(value) <= _MOST_ITEMS:
-        return dict(value), dict
+    if isinstance(value, dict) and len(value) <= _MOST_ITEMS:
+        return dict(value), lambda new: operator.ior(copy.copy(value), new)
+    if isinstance(value, type | ModuleType):
+        return _namespace_parts(value)
     if isinstance(value, list | tuple) and len(value) <= _MOST_ITEMS:
         return dict(enumerate(value)), lambda new: getattr(value, "_make", type(value))(new.values())
     if isinstance(value, FunctionType):
@@ -63,7 +79,7 @@ def _parts(value: Any) -> tuple[dict[Any, Any], Callable[[dict[Any, Any]], Any]]
         parts = {"<code>": value.func, "<defaults>": value.args, "<keywords>": value.keywords}
         return parts, lambda new: functools.partial(new["<code>"], *new["<defaults>"], **new["<keywords>"])
     holds_values = callable(value) or isinstance(value, SimpleNamespace) or dataclasses.is_dataclass(value)
-    if isinstance(value, type | ModuleType) or (is_library(type(value).__module__) and not holds_values):
+    if is_library(type(value).__module__) and not holds_values:
         return {}, dict
     shared = {name: part for name, part in vars(type(value)).items() if hasattr(part, "__array__")}
     slots = [name for name, part in vars(type(value)).items() if isinstance(part, MemberDescriptorType)]

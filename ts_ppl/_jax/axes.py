@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -101,7 +102,12 @@ def links(equation: JaxprEqn) -> Iterator[AxisLink]:
     elif name == "reshape" and not params["dimensions"]:
         yield from _reshaped(shape, result)
     elif name in ("concatenate", "dynamic_slice", "dynamic_update_slice", "pad", "slice", "split", "tile"):
+        uses = Counter(map(id, equation.invars))
         for i, axis in itertools.product(every, range(len(result))):
+            # Copies end to end, as of a season's effects, are not one for each entry of the result.
+            repeats = name == "tile" or (name == "concatenate" and uses[id(equation.invars[i])] > 1)
+            if repeats and shapes[i][axis] != result[axis]:
+                continue
             moved = name == "pad" and any(params["padding_config"][axis])
             for link in _part((i, axis), shapes[i][axis], axis, result[axis]) if shapes[i] else ():
                 yield link._replace(aligned=link.aligned and not moved)

@@ -6,6 +6,7 @@ callback's, leaves no mark, so equal digests show equal values only for a jaxpr 
 
 import dataclasses
 import enum
+import functools
 import hashlib
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -45,11 +46,8 @@ def _plain(value: Any) -> Any:
         return value.__qualname__
     if hasattr(value, "__array__") or isinstance(value, int | float | complex):
         array = np.asarray(value, order="C")
-        return (
-            str(array.dtype),
-            array.shape,
-            hashlib.sha256(array.reshape(-1).view(np.uint8).data).hexdigest(),
-        )
+        raw = array.reshape(-1).view(np.uint8).data
+        return str(array.dtype), array.shape, hashlib.sha256(raw).hexdigest()
     if isinstance(value, jax.tree_util.PyTreeDef):
         return _plain((value.node_data(), value.children()))
     if dataclasses.is_dataclass(value) and not callable(value):
@@ -63,11 +61,15 @@ def _is_ufunc(equation: JaxprEqn) -> bool:
     return equation.primitive.name == "jit" and equation.params["name"].startswith(UFUNC)
 
 
-def _has_users_derivative(equation: JaxprEqn) -> bool:
-    if equation.primitive.name not in ("custom_jvp_call", "custom_vjp_call"):
-        return False
-    source = bodies(equation)[0].jaxpr.debug_info.func_filename
+def is_users_code(body: ClosedJaxpr) -> bool:
+    """Was it traced from a function that belongs to no installed package?"""
+    source = body.jaxpr.debug_info.func_filename
     return source is not None and not source.startswith(_LIBRARIES)
+
+
+def _has_users_derivative(equation: JaxprEqn) -> bool:
+    is_custom = equation.primitive.name in ("custom_jvp_call", "custom_vjp_call")
+    return is_custom and is_users_code(bodies(equation)[0])
 
 
 def opaque_equations(traced: ClosedJaxpr) -> Iterator[JaxprEqn]:
@@ -91,33 +93,35 @@ def output_digests(
 ) -> list[str]:
     """A digest of each output, from those of the inputs. ``special`` may take over any equation."""
 
-    def of(body: ClosedJaxpr, operands: Sequence[str]) -> list[str]:
-        return interpret(body, operands, rule, digest)
+    # ``depth`` counts the scans that are open, so that the steps of nested scans over one array differ.
+    def of(body: ClosedJaxpr, operands: Sequence[str], depth: int) -> list[str]:
+        return interpret(body, operands, functools.partial(rule, depth), digest)
 
-    def rule(equation: JaxprEqn, operands: list[str]) -> list[str]:
+    def rule(depth: int, equation: JaxprEqn, operands: list[str]) -> list[str]:
         if (results := special(equation, operands)) is not None:
             return results
         name = equation.primitive.name
         if name in CALLS and not _is_ufunc(equation):
-            results = of(bodies(equation)[0], operands)
+            results = of(bodies(equation)[0], operands, depth)
             return results if name == "jit" else [digest(name, result) for result in results]
         if name == "cond":
-            branches = [of(body, operands[1:]) for body in bodies(equation)]
+            branches = [of(body, operands[1:], depth) for body in bodies(equation)]
             return [digest(operands[0], results) for results in zip(*branches, strict=True)]
         if name == "scan":
             scan = Scan.of(equation)
             fixed, start, scanned = scan.split(operands)
-            carry = [digest("carry", i, first) for i, first in enumerate(start)]
-            results = of(scan.body, [*fixed, *carry, *(digest("step", each) for each in scanned)])
+            carry = [digest("carry", depth, i, first) for i, first in enumerate(start)]
+            steps = [digest("step", depth, each) for each in scanned]
+            results = of(scan.body, [*fixed, *carry, *steps], depth + 1)
             loop = digest(scan.length, scan.reverse, start, results[: scan.num_carried])
             return [digest(loop, min(i, scan.num_carried), result) for i, result in enumerate(results)]
-        inner = [of(body, [str(i) for i in range(len(body.in_avals))]) for body in bodies(equation)]
+        inner = [of(body, [str(i) for i in range(len(body.in_avals))], depth) for body in bodies(equation)]
         whole = digest(name, equation.params, inner, operands)
         return (
             [whole] if len(equation.outvars) == 1 else [f"{whole}{i}" for i in range(len(equation.outvars))]
         )
 
-    return of(traced, inputs)
+    return of(traced, inputs, 0)
 
 
 def structure_digest(traced: ClosedJaxpr) -> str:

@@ -149,10 +149,17 @@ def used_inputs(traced: ClosedJaxpr) -> list[bool]:
     return dce_jaxpr_consts(traced.jaxpr, [True] * len(traced.jaxpr.outvars))[2]
 
 
-def rewrite(value: Any, replacement: Callable[[JaxprEqn], Callable[..., Any] | None]) -> Any:
-    """A jaxpr in which, at any depth, each equation with a ``replacement`` calls that function instead."""
+def rewrite(
+    value: Any,
+    replacement: Callable[[JaxprEqn], Callable[..., Any] | None] = lambda equation: None,
+    constant: Callable[[Any], Any] = lambda value: value,
+) -> Any:
+    """A jaxpr in which, at any depth, each equation with a ``replacement`` calls that function instead.
+
+    ``constant`` gives the new value of each constant.
+    """
     if type(value) is tuple:
-        parts = tuple(rewrite(part, replacement) for part in value)
+        parts = tuple(rewrite(part, replacement, constant) for part in value)
         return value if all(map(operator.is_, parts, value)) else parts
     if not is_jaxpr(value):
         return value
@@ -162,11 +169,13 @@ def rewrite(value: Any, replacement: Callable[[JaxprEqn], Callable[..., Any] | N
             call = jax.make_jaxpr(jax.jit(function))(*(atom.aval for atom in equation.invars)).eqns[0]
             equation = equation.replace(primitive=call.primitive, params=call.params)
         else:
-            params = {key: rewrite(param, replacement) for key, param in equation.params.items()}
+            params = {key: rewrite(param, replacement, constant) for key, param in equation.params.items()}
             if any(params[key] is not param for key, param in equation.params.items()):
                 equation = equation.replace(params=params)
         rewritten.append(equation)
-    if all(map(operator.is_, rewritten, jaxpr.eqns)):
+    consts = getattr(value, "consts", ())
+    new = list(map(constant, consts))
+    if all(map(operator.is_, [*rewritten, *new], [*jaxpr.eqns, *consts])):
         return value
     jaxpr = jaxpr.replace(eqns=rewritten)
-    return jaxpr if isinstance(value, Jaxpr) else ClosedJaxpr(jaxpr, value.consts)
+    return ClosedJaxpr(jaxpr, new) if isinstance(value, ClosedJaxpr) else jaxpr

@@ -14,8 +14,31 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr
 
-from ts_ppl._jax.identity import digest, is_opaque, structure_digest
-from ts_ppl._jax.jaxprs import interpret
+from ts_ppl._jax.identity import digest, is_opaque, is_users_code, structure_digest
+from ts_ppl._jax.jaxprs import bodies, equations, interpret, rewrite
+
+# Part of the key of JAX's caches of traces, so that a new number makes it run the user's functions again.
+_generation = jax.make_user_context(0)
+_generations = [0]
+
+
+def current_traces() -> Any:
+    """The context in which to trace the user's code."""
+    return _generation(_generations[0])
+
+
+def forget_traces(traced: ClosedJaxpr) -> bool:
+    """If it has a loop body or a jitted function of the user's: make JAX trace those anew, and say so.
+
+    JAX knows such a function by its identity, and would miss a change to a global that it reads.
+    """
+    remembered = any(is_users_code(body) for equation in equations(traced) for body in bodies(equation))
+    _generations[0] += remembered
+    return remembered
+
+
+def _copied(constant: Any) -> Any:
+    return constant if isinstance(constant, jax.Array) or not np.ndim(constant) else np.array(constant)
 
 
 def lift_constants(traced: ClosedJaxpr) -> tuple[ClosedJaxpr, list[Any]]:
@@ -29,7 +52,8 @@ def lift_constants(traced: ClosedJaxpr) -> tuple[ClosedJaxpr, list[Any]]:
         else:
             (lifted if variable.aval.ndim else kept)[variable] = np.array(value)
     jaxpr = traced.jaxpr.replace(constvars=list(kept), invars=[*lifted, *traced.jaxpr.invars])
-    return ClosedJaxpr(jaxpr, list(kept.values())), list(lifted.values())
+    # A jitted function keeps its own constants.
+    return rewrite(ClosedJaxpr(jaxpr, list(kept.values())), constant=_copied), list(lifted.values())
 
 
 def with_constants(traced: ClosedJaxpr, constants: list[Any]) -> ClosedJaxpr:
@@ -104,8 +128,14 @@ def trace(function: Callable[..., Any], *examples: Any) -> Traced:
     They may be arrays or ``jax.ShapeDtypeStruct``s. Call this, and the result, under ``jax.enable_x64(True)``
     for double precision. Raises whatever the function raises on abstract values.
     """
-    # A new function each time, or JAX would remember its last trace.
-    traced, results = jax.make_jaxpr(lambda *arguments: function(*arguments), return_shape=True)(*examples)
+
+    def run() -> tuple[ClosedJaxpr, Any]:
+        with current_traces():  # of a new function each time, or JAX would remember its last trace
+            return jax.make_jaxpr(lambda *arguments: function(*arguments), return_shape=True)(*examples)
+
+    traced, results = run()
+    if forget_traces(traced):
+        traced, results = run()
     jaxpr, constants = lift_constants(traced)
     computation = Computation(jaxpr, jax.tree.structure(results), jax.tree.structure(examples))
     return Traced(computation, tuple(constants))

@@ -105,6 +105,11 @@ class BlackBox(Distribution):
     def dtype(self) -> type:
         return int if self.entries.is_discrete else float
 
+    @property
+    def settings(self) -> str:
+        """The whole numbers and the strings among the parameters, as text."""
+        return repr([setting for setting in self.call.settings if isinstance(setting, Integral | str)])
+
     def expand(self, batch_shape: Sequence[int]) -> "BlackBox":
         expanded = copy.copy(self)
         Distribution.__init__(expanded, tuple(batch_shape), self.event_shape)

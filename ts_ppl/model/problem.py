@@ -14,10 +14,11 @@ import numpyro.distributions as dist
 from ts_ppl._core.domain import TURN, Domain
 from ts_ppl._core.errors import DataError, ModelError
 from ts_ppl._jax.identity import digest
+from ts_ppl._jax.tracing import forget_traces
 from ts_ppl.model.arguments import Arguments
 from ts_ppl.model.flags import require_traced_flags
 from ts_ppl.model.program import Observation, Program, site_log_prob
-from ts_ppl.model.reading import is_repeatable, read_model
+from ts_ppl.model.reading import is_repeatable, read_model, with_sizes_followed
 from ts_ppl.model.recording import COMPUTED, Arrays, Recording
 from ts_ppl.model.roles import choose_data, choose_targets
 from ts_ppl.model.sites import Site, read_sites
@@ -71,7 +72,8 @@ class Problem:
     def read(cls, simulator: Declaration, arguments: Arguments) -> "Problem":
         """The model as it is now. The data are not checked."""
         arguments, (fixed, constants), (recording, inputs) = read_model(simulator.model, arguments)
-        program = Program(recording, read_sites(recording, simulator.data or ()))
+        sites = read_sites(recording, simulator.data or ())
+        program = Program(recording, with_sizes_followed(simulator.model, arguments, recording, sites))
         data, targets = choose_data(program, simulator.data), choose_targets(program, simulator.targets)
         # What NumPy made of the arguments needs no compiled code.
         seen = _uncomputed(program, fixed, constants) or observe(program, inputs)
@@ -115,6 +117,7 @@ class Problem:
 
     def require_unchanged(self) -> None:
         """Call this before running the model's code again, as at another sample size."""
+        forget_traces(self.program.recording.jaxpr)
         try:
             recording, inputs = self.record()
         except Exception as failure:

@@ -14,10 +14,13 @@ import pandas as pd
 from ts_ppl._core.errors import DataError, ModelError
 from ts_ppl._core.limits import require_no_times
 from ts_ppl._jax.identity import digest
+from ts_ppl._jax.jaxprs import uses
+from ts_ppl._jax.tracing import forget_traces
 from ts_ppl.model.arguments import Arguments
 from ts_ppl.model.flags import flag_error, require_flags
 from ts_ppl.model.labelled import pandas_copy
 from ts_ppl.model.recording import CONSTANT, Arrays, Recording
+from ts_ppl.model.sites import Site, named
 from ts_ppl.model.tracer import record
 
 Recorded = tuple[Recording, dict[str, np.ndarray]]
@@ -34,6 +37,7 @@ def read_model(model: Callable[..., Any], arguments: Arguments) -> tuple[Argumen
     for converted in arguments.conversions():
         try:
             fixed = record(model, converted)
+            fixed = record(model, converted) if forget_traces(fixed[0].jaxpr) else fixed
             break
         except Exception as error:
             failures.append(error)
@@ -95,6 +99,43 @@ def _same_run(first: Recorded, second: Recorded) -> bool:
     if first[0].digest == second[0].digest:  # sums in another order differ by rounding
         return all(np.allclose(a, second[1][path], 1e-12, 0, True) for path, a in first[1].items())
     return first[0].value_digest(first[1]) == second[0].value_digest(second[1])
+
+
+def with_sizes_followed(
+    model: Callable[..., Any], arguments: Arguments, recording: Recording, sites: dict[str, Site]
+) -> dict[str, Site]:
+    """The sites, with ``follows_size`` set where a trace cannot tie them to the rows.
+
+    A black box, a callback, a while loop and a Fourier transform do not show which entries make which row. So
+    the model is run on one row less, to see which sites shrink with the data.
+    """
+    data = next((site for site in sites.values() if site.kind == "data" and site.shape[:1] > (2,)), None)
+    alike = [
+        site for site in sites.values() if data and site.kind != "data" and site.shape[:1] == data.shape[:1]
+    ]
+    if not (data and alike and (recording.opaque or uses(recording.jaxpr, "while", "fft"))):
+        return sites
+    rows = data.shape[0]
+    tables = arguments.find(np.ndarray, pd.Series, pd.DataFrame).items()
+    arrays = {path: value[:-1] for path, value in tables if value.shape[:1] == (rows,)}
+    counts = {path: rows - 1 for path, value in arguments.find(int).items() if value == rows}
+    supplied = named(recording.sources[data.name]["supplied"], "input")
+    observed = {path: arrays[path] for path in supplied & arrays.keys()}
+
+    def shrunk(*attempts: dict[str, Any]) -> set[str]:
+        for values in filter(None, attempts):
+            with contextlib.suppress(Exception):
+                fields = record(model, arguments.with_values(values))[0].fields
+                if fields[data.name]["shape"][0] == rows - 1:
+                    return {name for name, site in fields.items() if site["shape"][:1] == (rows - 1,)}
+        return set()
+
+    # A parameter may take its length from an array that has as many entries by chance, so the data go first.
+    widest = arrays, arrays | counts if len(counts) == 1 else {}
+    by_kind = {
+        kind: shrunk(observed if kind == "latent" else {}, *widest) for kind in {site.kind for site in alike}
+    }
+    return sites | {site.name: replace(site, follows_size=site.name in by_kind[site.kind]) for site in alike}
 
 
 def _digest_with_constants(recording: Recording, inputs: Arrays) -> str:

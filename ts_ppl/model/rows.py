@@ -93,7 +93,10 @@ def rows_of(program: Program) -> Rows:
     local = frozenset(
         site.name
         for site in program.of_kind("latent", "deterministic")
-        if site.scanned or site.imputed or (site.shape[:1] > (1,) and values[site.name][0] in data)
+        if site.scanned
+        or site.imputed
+        or site.follows_size
+        or (site.shape[:1] > (1,) and values[site.name][0] in data)
     )
     return Rows(values, inputs, parameters, data, local)
 

@@ -44,6 +44,7 @@ class Site:
     event_dim: int = 0  # of the family itself: to_event does not count
     free_shape: tuple[int, ...] | None = None  # in unconstrained space; None where there is no bijection
     shared: bool = False  # every entry along the first axis has one and the same distribution
+    follows_size: bool = False  # it shrinks with the data, where no trace shows how it meets their rows
     scanned: bool = False
     masked: bool = False
     improper: bool = False

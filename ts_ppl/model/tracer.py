@@ -23,7 +23,7 @@ from ts_ppl._core.limits import require_no_times
 from ts_ppl._core.seeds import as_key
 from ts_ppl._jax.identity import opaque_equations
 from ts_ppl._jax.jaxprs import pruned
-from ts_ppl._jax.tracing import lift_constants
+from ts_ppl._jax.tracing import current_traces, lift_constants
 from ts_ppl.distributions.black_box import boxes_in
 from ts_ppl.distributions.inspection import freeze, hides_code, is_built_in
 from ts_ppl.distributions.numpyro_censored import visible
@@ -218,7 +218,7 @@ def record(
                 leaves += map(_numbers, outputs)
         return leaves
 
-    with _lock, jax.enable_x64(double):
+    with _lock, jax.enable_x64(double), current_traces():
         types = [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in inputs.values()]
         jaxpr, constants = lift_constants(pruned(jax.make_jaxpr(run)(*types)))
     unseen = [equation.params for equation in opaque_equations(jaxpr)]

@@ -12,7 +12,7 @@ from ts_ppl._core.errors import ModelError, ReliabilityWarning
 from ts_ppl._core.labels import entry_names, flatten
 from ts_ppl.bounds.point import Values
 from ts_ppl.bounds.regularity import parameters
-from ts_ppl.model.feedback import plain_argument
+from ts_ppl.model.interventions import plain_argument
 from ts_ppl.model.problem import Problem
 from ts_ppl.report.outcomes import is_posterior, point_estimate
 from ts_ppl.report.predictive import joined

@@ -22,7 +22,8 @@ def same_draws(stored: np.ndarray, redrawn: np.ndarray) -> bool:
 def changed_box(site: str, identity: str | None) -> str:
     """A clause for a message. ``identity`` is the one that would be accepted."""
     return (
-        f"the code that draws site {site!r}, or a value or a file that it reads, has changed, or it takes "
+        f"the code that draws site {site!r}, or a setting, a value or a file that it reads, has changed, or "
+        "it takes "
         f"randomness from elsewhere than its rng (if it draws as before, pass identity={identity!r} to "
         "BlackBox)"
     )
@@ -30,16 +31,19 @@ def changed_box(site: str, identity: str | None) -> str:
 
 @dataclass(frozen=True, eq=False)
 class BoxRecord:
-    """A box's ``identity``, if it has one; and some calls, each a seed, the parameters and the result."""
+    """A box's ``identity``, if any; its ``settings``; and calls, each a seed, parameters and a result."""
 
     identity: str | None
+    settings: str
     calls: list[tuple[Any, ...]]
 
     @classmethod
     def of(cls, box: BlackBox) -> "BoxRecord":
         calls = list(box.call.examples)
         return cls(
-            box.identity, [(seed, list(map(np.array, params)), np.array(y)) for seed, params, y in calls]
+            box.identity,
+            box.settings,
+            [(seed, list(map(np.array, params)), np.array(y)) for seed, params, y in calls],
         )
 
     @property
@@ -48,8 +52,10 @@ class BoxRecord:
         return self.identity or digest(self.calls)[:16]
 
     def matches(self, box: BlackBox) -> bool:
-        if box.identity == self.name or (box.identity and self.identity):
-            return box.identity == self.name
+        if box.identity and self.identity and box.identity != self.identity:
+            return False
+        if (box.identity, box.settings) == (self.name, self.settings):
+            return True
         with contextlib.suppress(Exception):  # another function may fail at these parameters
             return bool(self.calls) and all(same_draws(y, box.result(seed, p)) for seed, p, y in self.calls)
         return False

@@ -38,10 +38,10 @@ def distribution_digest(distribution: Any) -> str:
     return f"{labels['kind']} {checksum(json.dumps(parts), {})[:8]}"
 
 
-def _record(signature: Signature, masks: dict[str, str]) -> Record:
+def _record(signature: Signature, facts: dict[str, Any]) -> Record:
     arrays = {json.dumps([name]): points for name, points in signature.points.items()}
     arrays |= {json.dumps([n, path]): a for n, sums in signature.sums.items() for path, a in sums.items()}
-    return Record({"labels": signature.labels, "masks": masks}, arrays)
+    return Record({"labels": signature.labels} | facts, arrays)
 
 
 def _signature(record: Record) -> Signature | ProbeSignature:
@@ -62,12 +62,18 @@ def _identities(record: Record) -> dict[str, list[str]]:
     return {site: [label for path, label in parts.items() if is_box_identity(path)] for site, parts in labels}
 
 
+def _settings(problem: Problem) -> dict[str, list[str]]:
+    return {site: [box.settings for box in boxes] for site, boxes in problem.program.black_boxes.items()}
+
+
 def _doubt(problem: Problem, record: Record) -> str | None:
     """What to say if stored draws cannot be made again; None if there is no need to try."""
     program, name = problem.program, record.checksum[:16]
+    settings = _settings(problem)
+    stored_settings = record.facts.get("settings", settings)
     for site, stored in _identities(record).items():
         for box, identity in zip(program.black_boxes.get(site, ()), stored, strict=False):
-            if box.identity not in (identity, name):
+            if box.identity not in (identity, name) or stored_settings.get(site) != settings[site]:
                 return changed_box(site, name if identity == "None" else identity)
     # A format-1 record does not show what a distribution of the user's own draws.
     bases = (message.get("base") for message in program.recording.abstract.values())
@@ -93,7 +99,8 @@ def require_model(cache: Cache, problem: Problem, seed: int) -> None:
         hidden = [name for name in problem.sites if masks.get(name) != record.facts["masks"].get(name)]
         return f"site {hidden[0]!r} hides other entries" if hidden else None
 
-    record = cache.require("model", lambda: _record(Signature.of(problem, problem.targets), masks), differs)
+    facts = {"masks": masks, "settings": _settings(problem)}
+    record = cache.require("model", lambda: _record(Signature.of(problem, problem.targets), facts), differs)
     cache.doubt = _doubt(problem, record)
     cache.require(
         "seed", lambda: Record(seed, {}), lambda record: None if record.facts == seed else "seed= has changed"

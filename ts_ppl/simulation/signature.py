@@ -23,7 +23,7 @@ from ts_ppl.model.problem import Problem
 from ts_ppl.model.program import Program
 from ts_ppl.model.recording import as_key, subject
 from ts_ppl.model.rows import local_sites
-from ts_ppl.simulation.chunking import joined
+from ts_ppl.model.sites import Site
 from ts_ppl.simulation.sampler import numbered_keys
 
 # A change that moves 1% of the prior's draws escapes this many with a probability of 3e-5.
@@ -97,10 +97,10 @@ def _arrays_at(program: Program, names: tuple[str, ...], inputs: Any, values: An
 
 @_jit
 def _prior_draws(program: Program, names: tuple[str, ...], inputs: Any, given: Any, keys: Any) -> Any:
-    def one(key: Any) -> dict[str, Any]:
+    def one(key: Any, given: Any) -> dict[str, Any]:
         return {name: value for name, value in program.draw(inputs, key, given).items() if name in names}
 
-    return with_exact_callbacks(jax.vmap(one))(keys)
+    return with_exact_callbacks(jax.vmap(one))(keys, given)
 
 
 def _blocks(problem: Problem, draws: np.ndarray) -> Iterator[np.ndarray]:
@@ -142,16 +142,38 @@ def _points(problem: Problem, names: Sequence[str]) -> dict[str, np.ndarray]:
         for name, site in program.sites.items()
         if name in read
     }
-    given = {
-        name: problem.domain(name).project(rng.normal(size=program.sites[name].shape))
-        for name in program.black_boxes
-    }
-    parts = []
-    for block in _blocks(problem, np.arange(max(counts.values(), default=0))):
+    kept = {name: np.empty((count, *program.sites[name].shape)) for name, count in counts.items()}
+    for block in _blocks(problem, np.arange(NUM_DRAWS if counts else 0)):
+        given = {name: _stand_ins(problem, name, len(block), rng) for name in program.black_boxes}
         with jax.enable_x64(True):
             drawn = _prior_draws(program, tuple(counts), problem.inputs, given, numbered_keys(1, block))
-        parts.append({name: np.asarray(drawn[name])[block < count] for name, count in counts.items()})
-    return joined(parts) if parts else {}
+        for name, points in kept.items():
+            _keep(points, block, np.asarray(drawn[name]), program.sites[name])
+    return {
+        name: points.astype(int) if program.sites[name].discrete else points for name, points in kept.items()
+    }
+
+
+def _stand_ins(problem: Problem, name: str, count: int, rng: np.random.Generator) -> np.ndarray:
+    """Values for a black box's site, over all the scales that its draws are likely to have."""
+    shape = problem.sites[name].shape
+    scales = 10 ** rng.uniform(-3, 6, (count, *(1,) * len(shape)))
+    return problem.domain(name).project(scales * rng.normal(size=(count, *shape)))
+
+
+def _keep(points: np.ndarray, block: np.ndarray, values: np.ndarray, site: Site) -> None:
+    """Fills in what ``points`` takes from these draws.
+
+    Where there are few points, every other one takes each row from another draw, so that they span the prior.
+    """
+    mixes = len(points) < NUM_DRAWS and len(site.shape) > site.event_dim
+    whole = (block < len(points)) & (block % 2 == 0 if mixes else True)
+    points[block[whole]] = values[whole]
+    if mixes:
+        mixed = points[1::2]
+        draws = np.arange(mixed.shape[0] * mixed.shape[1]).reshape(mixed.shape[:2]) % NUM_DRAWS - block[0]
+        point, row = np.nonzero((draws >= 0) & (draws < len(block)))
+        mixed[point, row] = values[draws[point, row], row]
 
 
 @dataclass(frozen=True, eq=False)

@@ -14,7 +14,7 @@ from ts_ppl._core.domain import Domain
 from ts_ppl._core.errors import DataError
 from ts_ppl._core.limits import require_no_times
 from ts_ppl.batching.batch import Batch
-from ts_ppl.model.feedback import plain_argument
+from ts_ppl.model.interventions import plain_argument
 from ts_ppl.model.problem import Problem
 from ts_ppl.model.requirements import or_posterior
 from ts_ppl.two_stage.design import Design
