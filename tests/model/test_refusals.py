@@ -102,6 +102,7 @@ def conditioned_scan(y):
 ACCEPTED = {
     "conditioned scan": (conditioned_scan, [jnp.asarray(Y)]),
     "columns taken by JAX": (lambda a: observe(m() * a.at[:, 0].get(), a[:, 1]), [np.c_[Y[::-1] * 2, Y]]),
+    "all successes": (lambda n, k: numpyro.sample("k", dist.Binomial(n, logits=m()), obs=k), [7, 7]),
     "initial condition": (started_scan, [Y]),
     "columns of a matrix": (lambda a: observe(m() * a[:, 0], a[:, 1]), [np.c_[Y[::-1] * 2, Y]]),
     "columns of a table": (
@@ -188,3 +189,11 @@ def test_a_message_recommends_only_what_the_model_can_use():
     estimator = ts.train(ts.simulator(_boxed).bind(y), num_simulations=200)
     with pytest.raises(ts.DataError, match=r"train for this size\.$"):
         estimator.estimate(y[:5])
+
+
+def test_a_prior_from_an_observed_count_is_refused():
+    model = ts.simulator(
+        lambda k: numpyro.sample("k", dist.Poisson(numpyro.sample("r", dist.Gamma(k, 1))), obs=k)
+    )
+    with pytest.raises(ts.ModelError, match=r"prior of site 'r'.*argument k"):
+        ts.train(model.bind(7))

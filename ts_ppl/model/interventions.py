@@ -37,7 +37,7 @@ class Use(NamedTuple):
 
 
 class _Field(NamedTuple):
-    """An array, a list or a count; or one ``column`` of a table or a matrix."""
+    """An array or a list; one ``column`` of a table or a matrix; or a count, whose ``source`` is its path."""
 
     source: Any
     column: Any
@@ -68,7 +68,7 @@ def _with_values(source: Any, column: Any, values: np.ndarray) -> Any:
         table: Any = source.copy(deep=False) if isinstance(source, pd.DataFrame) else np.array(source)
         table[column] = values
         values = table
-    if isinstance(source, int | list):
+    if isinstance(source, str | list):
         return values.tolist()
     return jnp.asarray(values) if isinstance(source, jax.Array) else values
 
@@ -101,6 +101,9 @@ class _Experiment:
         self._root = problem.simulator.model, problem.arguments.named
         observed = problem.observed.values()
         self._rows = max(sum(not v.ndim for v in observed), *(len(v) if v.ndim else 1 for v in observed))
+        # Equal whole numbers are one object, so those that may be observed go by their paths.
+        counts = problem.arguments.find(int).items()
+        self._counts = {path: n for path, n in counts if any(v.size == 1 and v == n for v in observed)}
         # The model may have been pointed to other data since it was bound, as long as it uses them alike.
         recording, self._before = self._run({})
         if recording is None or recording.sources != problem.program.recording.sources:
@@ -110,8 +113,12 @@ class _Experiment:
         """Digests of each site's observation, and of what it is; none if the model rejects these values."""
         problem = self._problem
         with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
-            model, named = replace_enclosed(self._root, lambda _, value: others.get(id(value), value))
-            recording, inputs = record(model, problem.arguments.with_named(named), problem.traced)
+            model, named = replace_enclosed(
+                self._root, lambda _, value: value if isinstance(value, str) else others.get(id(value), value)
+            )
+            counts = {path: others[id(path)] for path in self._counts if id(path) in others}
+            arguments = problem.arguments.with_named(named).with_values(counts)
+            recording, inputs = record(model, arguments, problem.traced)
             values = {path: "" if path in problem.traced else digest(array) for path, array in inputs.items()}
             seen = read = recording.digests(values, conditional=True)
             if self._shared:  # the jaxpr shows which of their entries are read
@@ -121,8 +128,6 @@ class _Experiment:
         return None, {}
 
     def _is_source(self, value: Any) -> bool:
-        if type(value) is int:
-            return any(values.size == 1 and values == value for values in self._problem.observed.values())
         if isinstance(value, list):
             return bool(value) and isinstance(value[0], int | float) and _numbers(value).size > 0
         if isinstance(value, jax.core.Tracer):
@@ -136,6 +141,7 @@ class _Experiment:
             source for _, source in find_enclosed(self._root, self._is_source) if id(source) not in traced
         ]
         fields = [field for source in sources for field in _fields(source) if field.values.size]
+        fields += [_Field(path, None, np.array(count)) for path, count in self._counts.items()]
         # Those that end as an observation does are likely the data, and seldom need to be told apart.
         ends = {values.flat[-1] for values in problem.observed.values()}
         for likely in (True, False):
@@ -163,10 +169,10 @@ class _Experiment:
         elif sites := {
             site for site in sites if not self._shared & problem.program.inputs_read([site], "supplied")
         }:
-            arguments = problem.arguments.find(type(source := fields[0].source)).items()
-            label = next(
-                (f"argument {path}" for path, value in arguments if value is source), "the supplied data"
-            )
+            source = fields[0].source
+            paths = [path for path, value in problem.arguments.find(type(source)).items() if value is source]
+            path = source if isinstance(source, str) else next(iter(paths), None)
+            label = f"argument {path}" if path else "the supplied data"
             yield Use(label, frozenset(sites), frozenset(readers))
 
 
