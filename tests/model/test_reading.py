@@ -13,9 +13,9 @@ from numpyro.contrib.control_flow import scan
 from numpyro.infer import Predictive
 from numpyro.infer.reparam import LocScaleReparam
 from scipy import stats
-from ts_ppl.model.interventions import plain_argument
 
 import ts_ppl as ts
+from ts_ppl.model.interventions import plain_argument
 
 Y = np.random.default_rng(0).normal(1, 1, 12)
 

@@ -41,6 +41,10 @@ PER_ROW = {
     "scanned over": lambda z, m: jax.lax.scan(lambda level, e: (m * level + e,) * 2, 0.0, z[:N])[1],
     "indexed in a scan": lambda z, m: jax.lax.scan(lambda c, t: (m * c + z[t],) * 2, 0.0, jnp.arange(N))[1],
     "written in a loop": lambda z, m: jax.lax.fori_loop(0, N, lambda t, y: y.at[t].set(z[t]), jnp.zeros(N)),
+    "while loop": lambda z, m: jax.lax.while_loop(
+        lambda state: state[0] < N, lambda s: (s[0] + 1, s[1].at[s[0]].set(z[s[0]])), (0, jnp.zeros(N))
+    )[1],
+    "filtered": lambda z, m: jnp.fft.irfft(m * jnp.fft.rfft(z[:N])),
     "unrolled": unrolled,
     "Gaussian process": lambda z, m: jnp.linalg.cholesky(kernel(m)) @ z[:N],
 }

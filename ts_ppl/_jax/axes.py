@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -123,6 +124,9 @@ def links(equation: JaxprEqn) -> Iterator[AxisLink]:
         for axis in range(last + 1):
             matrix = [(0, last - 1), (0, last)] if axis in solved else [(0, axis)] * (axis < last - 1)
             yield AxisLink([*matrix, *((i, axis) for i in every[1:])], axis, axis not in solved)
+    elif name == "fft":
+        first = len(result) - len(params["fft_lengths"])
+        yield from (AxisLink([(0, axis)], axis, axis < first) for axis in range(len(result)))
     elif name == "conv_general_dilated":
         numbers = params["dimension_numbers"]
         for axis, target in zip(numbers.lhs_spec[2:], numbers.out_spec[2:], strict=True):
@@ -233,6 +237,8 @@ class Dimensions:
             return [self._join_arrays(*results) for results in zip(*branches, strict=True)]
         if name == "scan":
             return self._scan(Scan.of(equation), operands)
+        if name == "while":
+            return self._while(equation, operands)
         results = [self._new(variable.aval.ndim) for variable in equation.outvars]
         for link in links(equation):
             axes = [operands[i].dimensions[axis] for i, axis in link.operands]
@@ -255,6 +261,15 @@ class Dimensions:
         self._loops.pop()
         stacked = [_Axes((steps, *result.dimensions), {}) for result in results[scan.num_carried :]]
         return [*map(self._join_arrays, carry, results), *stacked]
+
+    def _while(self, equation: JaxprEqn, operands: list[_Axes]) -> list[_Axes]:
+        """The number of steps is not known. A loop that fills an array is taken to go along all of it."""
+        body, carry = equation.params["body_jaxpr"], operands[len(operands) - len(equation.outvars) :]
+        lengths = [variable.aval.shape[0] for variable in equation.outvars if variable.aval.ndim]
+        self._loops.append((self._new(1).dimensions[0], max(lengths, default=sys.maxsize)))
+        results = self._of(body, operands[len(operands) - len(body.in_avals) :])
+        self._loops.pop()
+        return list(map(self._join_arrays, carry, results))
 
     def _follow_entries(self, equation: JaxprEqn, operands: list[_Axes], result: _Axes) -> None:
         """A loop goes along a dimension if it reads or writes its entries one at a time."""

@@ -14,7 +14,6 @@ import pandas as pd
 from ts_ppl._core.errors import DataError, ModelError
 from ts_ppl._core.limits import require_no_times
 from ts_ppl._jax.identity import digest
-from ts_ppl._jax.jaxprs import uses
 from ts_ppl._jax.tracing import forget_traces
 from ts_ppl.model.arguments import Arguments
 from ts_ppl.model.flags import flag_error, require_flags
@@ -106,14 +105,14 @@ def with_sizes_followed(
 ) -> dict[str, Site]:
     """The sites, with ``follows_size`` set where a trace cannot tie them to the rows.
 
-    A black box, a callback, a while loop and a Fourier transform do not show which entries make which row. So
-    the model is run on one row less, to see which sites shrink with the data.
+    A black box or a callback does not show which entries make which row. So the model is run on one row less,
+    to see which sites shrink with the data.
     """
     data = next((site for site in sites.values() if site.kind == "data" and site.shape[:1] > (2,)), None)
     alike = [
         site for site in sites.values() if data and site.kind != "data" and site.shape[:1] == data.shape[:1]
     ]
-    if not (data and alike and (recording.opaque or uses(recording.jaxpr, "while", "fft"))):
+    if not (data and alike and recording.opaque):
         return sites
     rows = data.shape[0]
     tables = arguments.find(np.ndarray, pd.Series, pd.DataFrame).items()
