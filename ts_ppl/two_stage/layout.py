@@ -228,7 +228,8 @@ def _examined(
             block, design=span(np.concatenate(by_role["location"], axis=1)[:, :2048], most)[:, 1:]
         )
     if ordered and len(sites) == 1 and block.columns == 1 and block.keep is None:
-        block = replace(block, covariance=covariances(parameters_at(problem, draws)[sites[0].name], rows))
+        tamed = {n: values if n in noise else _tamed(values) for n, values in draws.items()}
+        block = replace(block, covariance=covariances(parameters_at(problem, tamed)[sites[0].name], rows))
     if "noise" in by_role and not ordered:
         log_scale = np.concatenate(by_role["noise"], axis=1)
         centred = log_scale - log_scale.mean(0)
@@ -266,6 +267,15 @@ def _per_cell(parameter: Parameter, cells: tuple[int, ...]) -> Parameter:
         return parameter._replace(row_axis=None)
     spread = np.broadcast_to(values, (count, *cells, values.shape[-1]))
     return Parameter(spread.reshape(count, -1, values.shape[-1]), parameter.link, 1)
+
+
+def _tamed(values: np.ndarray) -> np.ndarray:
+    """Positive draws that span very many magnitudes, with most of them brought to ordinary ones."""
+    if values.dtype.kind != "f" or not (values >= 0).all():
+        return values
+    logs = np.log(values.clip(1e-300, 1e300))
+    is_moved = (logs.std(0) > 4) & (np.arange(len(values)) % 8 > 0).reshape(-1, *[1] * (values.ndim - 1))
+    return np.where(is_moved, np.exp(logs * 1.5 / np.maximum(logs.std(0), 4)), values)
 
 
 def _pulled_in(values: np.ndarray) -> np.ndarray:
