@@ -181,9 +181,10 @@ def test_a_newer_format_is_refused(tmp_path, monkeypatch):
         ts.simulate(BOX, 2, cache=tmp_path)
 
 
-def test_format_one_opens_for_good(tmp_path):
-    """The folder was written by these two calls. Never write it again."""
-    folder = shutil.copytree(Path(__file__).with_name("cache-format-1"), tmp_path / "cache")
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_kept_cache_opens_for_good(tmp_path, version):
+    """Each folder was written by these two calls. Never write it again."""
+    folder = shutil.copytree(Path(__file__).with_name(f"cache-format-{version}"), tmp_path / "cache")
     draws, simulated = counted(ts.simulate, BOX, 8, cache=folder, chunk_size=4)
     estimator, trained = counted(ts.train, BOX, cache=folder, chunk_size=512, **TRAINING)
     assert (simulated, trained) == (REPLAYED, 2 * REPLAYED)
