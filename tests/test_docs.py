@@ -16,14 +16,13 @@ SCRIPTS = {
     page.name: "\n".join(re.findall(r"^```python\n(.*?)^```", text, re.S | re.M))
     for page, text in PAGES.items()
 }
-FIRST_PAGES = ("README.md", "tutorial.md")
 
 
 @pytest.mark.filterwarnings("ignore::ts_ppl.ReliabilityWarning")
 @pytest.mark.parametrize(
     "page",
     [
-        pytest.param(page, marks=[] if page in FIRST_PAGES else pytest.mark.slow)
+        pytest.param(page, marks=[] if page == "README.md" else pytest.mark.slow)
         for page, script in SCRIPTS.items()
         if script
     ],

@@ -141,6 +141,7 @@ CLOSED_FORMS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CLOSED_FORMS)
 def test_closed_forms_with_an_honest_monte_carlo_error(name):
     family, points, fisher = CLOSED_FORMS[name]
@@ -177,6 +178,7 @@ def test_covariates_masks_and_several_sites_add_their_information():
     assert list(bound.fisher) == ["β[0]", "β[1]", "β[2]"]
 
 
+@pytest.mark.slow
 def test_a_recursion_is_averaged_over_its_own_draws():
     @ts.simulator
     def series(y):

@@ -48,6 +48,7 @@ FAMILIES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 def test_draws_follow_their_law(family):
     make, law = FAMILIES[family]

@@ -83,6 +83,7 @@ def fitted(fit):
 CASES = [*((form, "log-uniform") for form in FORMS[1:]), *((flags, priors) for priors in PRIORS)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("form", "priors"), CASES)
 def test_published_fits(reference_data, form, priors):
     shocks, fans = (pd.read_csv(reference_data / f"{n}.csv") for n in ("shock_absorbers", "generator_fans"))

@@ -93,6 +93,7 @@ EXACT = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [*PADDED, *EXACT])
 def test_densities_and_gradients_are_those_of_the_true_rows(name):
     def model(x, y):

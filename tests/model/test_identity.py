@@ -109,6 +109,7 @@ def transformed(loc):
     return dist.TransformedDistribution(dist.Normal(), [Stretch(), dist.transforms.AffineTransform(loc, 1)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", [WithAttribute, WithGlobal, transformed])
 def test_the_users_own_distributions_are_frozen_with_all_that_they_read(family):
     model, problems = ts.simulator(lambda y: numpyro.sample("y", family(mean()), obs=y)), {}
@@ -122,6 +123,7 @@ def test_the_users_own_distributions_are_frozen_with_all_that_they_read(family):
         assert ts.simulate(problem, 200).data["y"].std(1, ddof=1).mean() == pytest.approx(sd, rel=0.05)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("columns", [(), (3,)])
 def test_a_users_distribution_inside_a_scan(columns):
     def series(family, y):
@@ -200,6 +202,7 @@ def test_numpys_noise_is_refused_by_every_method():
             method(model.bind(Y))
 
 
+@pytest.mark.slow
 def test_threads_bind_and_fit_at_new_sizes():
     data = [np.random.default_rng(size).normal(size, 1, size) for size in range(21, 33)]
     with ThreadPoolExecutor(4) as pool:

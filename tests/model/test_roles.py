@@ -194,6 +194,7 @@ def test_enclosed_covariates_are_not_mistaken_for_the_data(name):
     assert require_simulation(ts.simulator(lambda: body(sample("m", dist.Normal()))).bind()) is None
 
 
+@pytest.mark.slow
 def test_sizes_serve_enclosed_data_and_leave_a_number_that_equals_the_size_by_chance():
     def bound(y, trials=N):
         return ts.simulator(lambda n: sample("y", dist.Binomial(n, sample("p", dist.Uniform())), obs=y)).bind(

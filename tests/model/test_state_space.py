@@ -9,6 +9,7 @@ from scipy import special, stats
 import ts_ppl as ts
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::ts_ppl.ReliabilityWarning")  # so few draws are flagged
 def test_nuts_does_not_start_in_the_neck_of_the_funnel():
     def model(y):

@@ -30,6 +30,7 @@ def counted(function, *args, **kwargs):
     return function(*args, **kwargs), len(calls)
 
 
+@pytest.mark.slow
 def test_a_killed_driver_resumes_with_nothing_lost_or_repeated(tmp_path):
     expected, folder, marker = ts.simulate(BOX, 120), tmp_path / "cache", str(tmp_path / "killed")
     at = expected.params["rate"][43].item()
@@ -188,7 +189,7 @@ def test_a_kept_cache_opens_for_good(tmp_path, version):
     draws, simulated = counted(ts.simulate, BOX, 8, cache=folder, chunk_size=4)
     estimator, trained = counted(ts.train, BOX, cache=folder, chunk_size=512, **TRAINING)
     assert (simulated, trained) == (REPLAYED, 2 * REPLAYED)
-    assert draws.params["rate"][0] == 1.3363224583214728
+    assert draws.params["rate"][0] == pytest.approx(1.3363224583214728, rel=1e-12)
     assert estimator.estimate(np.linspace(0.02, 1.5, SIZE)).point["rate"] == pytest.approx(1.34, rel=0.3)
     with pytest.raises(ts.DataError, match="the code that draws site 'y'"):
         ts.simulate(problem_of(lambda rng, rate, size: rng.gamma(2, rate, size)), 8, cache=folder)

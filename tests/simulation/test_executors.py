@@ -39,6 +39,7 @@ def executor(request):
             yield pool
 
 
+@pytest.mark.slow
 def test_draws_and_estimators_do_not_depend_on_workers_or_chunks(executor):
     assert_same(ts.simulate(BOX, 70)[:45], ts.simulate(BOX, 45, executor=executor, chunk_size=7))
     options = {"num_simulations": 600, "regressor": LINEAR}
@@ -73,6 +74,7 @@ def test_a_killed_worker_changes_nothing(client, tmp_path):
     assert (tmp_path / "killed").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("problem", "options"),
     [

@@ -43,6 +43,7 @@ CASES = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("summary", "facts", "y"), CASES, ids=[type(case[0]).__name__ for case in CASES])
 def test_compiled_summaries_equal_numpy(summary, facts, y):
     block, data = Block(("y",), ROWS, y.shape[2], **facts), {"y": y}

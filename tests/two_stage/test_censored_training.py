@@ -15,6 +15,7 @@ def life_test(y, record):
     numpyro.sample("y", record(dist.Weibull(scale, numpyro.sample("shape", dist.Uniform(1, 5)))), obs=y)
 
 
+@pytest.mark.slow
 def test_half_censored_lifetimes_reach_the_bound():
     problem = life_test.bind(
         np.ones(1000), lambda distribution: ts.distributions.Censored(distribution, high=4.0)

@@ -70,6 +70,7 @@ def test_refine_takes_any_size(estimator):
     assert point == pytest.approx(exact.mean(), abs=0.25 * exact.std())
 
 
+@pytest.mark.slow
 def test_simulated_quantiles_are_those_of_whole_samples():
     source = SizedSource(ModelSource(waits.bind(np.ones(7)), SimulationPlan(0)), (5, 40))
     first_stage = FirstStage(tuple(Quantiles(9).attach(source.context())), source.sizes)
@@ -120,6 +121,7 @@ def test_recorded_counts_with_a_function_as_summary():
         ts.train(pairs, sizes=(4, 81))
 
 
+@pytest.mark.slow
 def test_models_and_options_that_cannot_vary_in_size_are_refused():
     def model(y, distribution):
         numpyro.sample("y", distribution(numpyro.sample("mean", dist.Normal(0, 1)), len(y)), obs=y)

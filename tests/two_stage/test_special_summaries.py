@@ -122,6 +122,7 @@ def test_the_noise_is_learned_where_curves_span_all_the_rows():
     assert estimator.validation.loc["noise", "rmse"] < 0.125
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "summary",
     [

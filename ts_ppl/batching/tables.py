@@ -114,6 +114,6 @@ def aligned(arguments: Mapping[str, Any]) -> tuple[pd.Index, dict[str, Any]]:
             order = index.get_indexer(labels) if index.is_unique else np.array([-1])
             if (order < 0).any():
                 raise DataError(f"Argument {name!r} has other labels than the rest. Group them alike.")
-            values = [entry(values, i) for i in order]
+            values = [entry(values, i) for i in order.tolist()]
         result[name] = values
     return labels, result

@@ -9,7 +9,7 @@ import numpy as np
 
 from ts_ppl._core.errors import DataError, ModelError
 from ts_ppl._core.limits import require_choice, require_count, require_memory, require_positive
-from ts_ppl.matching.harmonics import SCORE_BASIS, Harmonics
+from ts_ppl.matching.harmonics import SCORE_BASIS, HarmonicSums
 from ts_ppl.matching.problems import ProblemStack
 from ts_ppl.matching.solvers import BFGS, Method, preconditioner
 
@@ -70,8 +70,8 @@ class Adversarial(Method):
 
     def fit(self, problems: ProblemStack, theta: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         columns = problems.generator.columns
-        count = min(self.harmonics, max(_MAX_FEATURES // Harmonics(1, 1, 1).size(columns), 1))
-        hidden = Harmonics(count, SCORE_BASIS.width, SCORE_BASIS.decay)
+        count = min(self.harmonics, max(_MAX_FEATURES // HarmonicSums(1, 1, 1).size(columns), 1))
+        hidden = HarmonicSums(count, SCORE_BASIS.width, SCORE_BASIS.decay)
         require_memory(
             48 * (problems.x.shape[1] + problems.rows) * hidden.size(columns),
             "The discriminator",

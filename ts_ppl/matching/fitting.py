@@ -13,7 +13,7 @@ from ts_ppl.matching import starts
 from ts_ppl.matching.correlation import loss_at
 from ts_ppl.matching.derivatives import FORWARD_PARAMETERS
 from ts_ppl.matching.generator import Generator
-from ts_ppl.matching.harmonics import Harmonics
+from ts_ppl.matching.harmonics import HarmonicSums
 from ts_ppl.matching.kernels import Laplace
 from ts_ppl.matching.problems import (
     ProblemStack,
@@ -29,7 +29,7 @@ LEVEL = 1e-4
 # Large samples reject any real model. A distance this small is that of 0.5% of stray values.
 NEGLIGIBLE_DISTANCE = 0.01
 
-_TEST_FEATURES = Harmonics(count=5, width=1.5, decay=0.0)
+_TEST_FEATURES = HarmonicSums(count=5, width=1.5, decay=0.0)
 _TEST_RIDGE = 0.01
 _NUMBERS_PER_STACK = 2**16
 

@@ -26,7 +26,7 @@ class FeatureMoments(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Harmonics:
+class HarmonicSums:
     """``count`` cosines and sines along each direction; wave ``k`` has amplitude ``k ** -decay``."""
 
     count: int
@@ -92,4 +92,4 @@ class Harmonics:
 
 
 # Chosen on simulated Gaussian, Laplace, Cauchy, Student and gamma samples; nearby values do as well.
-SCORE_BASIS = Harmonics(count=8, width=2.4, decay=2.0)
+SCORE_BASIS = HarmonicSums(count=8, width=2.4, decay=2.0)
