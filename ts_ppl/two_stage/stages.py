@@ -226,8 +226,8 @@ class TrainedStages:
     def _as_estimate(self, answers: _Answers, labels: Any) -> Estimate:
         """Without ``labels``, there is one data set and no leading axis."""
         guess, shapes, single = answers.guess, self.support.shapes, labels is None
-        calibrations: list[Calibration | Tally] = [fit.calibration for fit in (self, *self.local_fits)]
-        calibrations += self.tallies
+        calibrations: list[Calibration | Tally] = [self.calibration]
+        calibrations += [*(fit.calibration for fit in self.local_fits), *self.tallies]
 
         def by_site(flat: np.ndarray) -> dict[str, np.ndarray]:
             values = unflatten(flat[0] if single else flat, shapes)

@@ -58,7 +58,7 @@ class QuadraticForms(TableSummary):
         weights = scipy.special.softmax(
             -((block.rows - self.count) * log_squares + self.log_determinants) / 2, 1
         )
-        best, mean = np.linalg.vecdot(weights[..., None], fits, axis=1), log_squares.mean(1, keepdims=True)
+        best, mean = np.einsum("bk,bkj->bj", weights, fits), log_squares.mean(1, keepdims=True)
         # If the mean is known to be zero, the level is one more draw of the process.
         size = log_spread(best[:, :1] ** 2 + np.exp(best[:, -1:]) / block.rows**2)
         return Encoding(np.hstack([best, size, mean, (log_squares - mean)[:, 1:]]), summary[:, :0])
