@@ -12,6 +12,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn
 from ts_ppl._jax.jaxprs import CALLS, ELEMENTWISE, Scan, bodies, interpret
 
 _SAME_SHAPE = ELEMENTWISE | {"bitcast_convert_type", "device_put", "optimization_barrier"}
+_SAME_SHAPE |= {"complex", "conj", "imag", "real"}
 # These keep their shape, and move or mix the entries along the axes that this setting names.
 _ALONG = dict.fromkeys(["cumlogsumexp", "cummax", "cummin", "cumprod", "cumsum"], "axis")
 _ALONG |= {"rev": "dimensions", "sort": "dimension"}
