@@ -12,6 +12,7 @@ from scipy import integrate, special, stats
 import ts_ppl as ts
 from ts_ppl.distributions.precise import precise
 from ts_ppl.inference import solver
+from ts_ppl.report.predictive import latent_draws
 
 ANGLES = np.array([2.7, 2.9, 3.1, -2.7, -2.9, -3.1])
 COUNTS, SHARES = np.array([0, 3, 7]), np.array([0.2, 0.3, 0.5])
@@ -163,6 +164,17 @@ def test_an_angle_is_summarised_on_the_circle(prior, method):
         assert (result.sd["t"], maximum.sd["t"]) == pytest.approx((exact.std(),) * 2, rel=0.05)
     with pytest.raises(ts.DataError, match="radians"):
         model.bind(np.degrees(ANGLES))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", [ts.posterior, ts.nuts])
+def test_replicates_come_from_the_fitted_angle_though_it_is_no_target(method):
+    def model(y):
+        mu, kappa = numpyro.sample("mu", dist.VonMises(0.0, 1e-4)), numpyro.sample("kappa", dist.Gamma(20, 2))
+        numpyro.sample("y", dist.VonMises(mu, kappa), obs=y)
+
+    angles = latent_draws(method(ts.simulator(model, targets=["kappa"]).bind(ANGLES)))["mu"]
+    assert np.exp(1j * angles).mean() == pytest.approx(-1, abs=0.03)
 
 
 @pytest.mark.slow

@@ -147,16 +147,22 @@ def log_density(
 def _density(program: Program, inputs: Any, point: Any, coordinates: Coordinates) -> Density:
     if not coordinates.unconstrained:
         return program.density(inputs, unflatten(point, site_shapes(program, program.free_slices)))
+    point, whole_turns, stretch = unwound(program, point, coordinates.in_turns)
+    terms = program.density(inputs, point)
+    continued = {name: terms.values[name] + TURN * count for name, count in whole_turns.items()}
+    return terms._replace(values=terms.values | continued, log_jacobian=terms.log_jacobian - stretch)
+
+
+def unwound(program: Program, point: Any, in_turns: tuple[str, ...]) -> tuple[Any, dict[str, Any], Any]:
+    """The point in NumPyro's unconstrained space, the whole turns that it drops, and the log Jacobian."""
     whole_turns, stretch = {}, 0.0
-    for name in coordinates.in_turns:
+    for name in in_turns:
         part = program.free_slices[name]
         whole_turns[name] = jnp.floor(point[part]).reshape(program.sites[name].shape)
         share = jnp.clip(point[part] % 1, 1e-15, 1 - 1e-15)
         point = point.at[part].set(jnp.log(share / (1 - share)))
         stretch += jnp.log(share * (1 - share)).sum()
-    terms = program.density(inputs, point)
-    continued = {name: terms.values[name] + TURN * count for name, count in whole_turns.items()}
-    return terms._replace(values=terms.values | continued, log_jacobian=terms.log_jacobian - stretch)
+    return point, whole_turns, stretch
 
 
 def _terms(

@@ -9,6 +9,7 @@ import pandas as pd
 
 from ts_ppl._core.errors import ModelError
 from ts_ppl._core.seeds import as_key, key_words
+from ts_ppl.inference.density import unwound
 from ts_ppl.model.problem import Problem
 from ts_ppl.model.program import Program
 from ts_ppl.model.requirements import simulation_refusals
@@ -27,12 +28,14 @@ class PredictiveCheck(NamedTuple):
     curves: Values  # by site: the sorted, thinned data, then some replicates likewise
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _constrain(program: Program, inputs: Any, points: jax.Array, keys: jax.Array) -> Any:
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _constrain(
+    program: Program, in_turns: tuple[str, ...], inputs: Any, points: jax.Array, keys: jax.Array
+) -> Any:
     """The latent sites at each point. Those that the posterior summed out are drawn, given the data."""
 
     def latents(pair: tuple[jax.Array, jax.Array]) -> Any:
-        free = program.split(pair[0])
+        free = program.split(unwound(program, pair[0], in_turns)[0])
         trace, table = program.trace(inputs, free, free=free), program.state_table(inputs, free, free)
         values = {name: trace[name]["value"] for name in free}
         if program.enumeration and table:
@@ -48,8 +51,9 @@ def latent_draws(posterior: Posterior, picks: np.ndarray | None = None) -> Value
     picks = rng.permutation(sample.resampled(_MOST_DRAWS)) if picks is None else picks
     if all(site.name in problem.targets for site in problem.program.latents):
         return {site.name: posterior.draws[site.name][picks] for site in problem.program.latents}
+    in_turns, keys = sample.likelihood.coordinates.in_turns, key_words(rng, len(picks))
     with jax.enable_x64(True):
-        draws = _constrain(problem.program, problem.inputs, sample.points[picks], key_words(rng, len(picks)))
+        draws = _constrain(problem.program, in_turns, problem.inputs, sample.points[picks], keys)
     return jax.tree.map(np.asarray, draws)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from statistics import NormalDist
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -65,6 +65,10 @@ class GroupLikelihood(Protocol):
 
     @property
     def group(self) -> Group: ...
+
+    @property
+    def coordinates(self) -> Any:
+        """What the entries of a point stand for."""
 
     def pointwise(self, name: str, members: np.ndarray, points: np.ndarray) -> np.ndarray:
         """The log-likelihood (P, M, *observations) at one data site, for ``points`` (P, M, dimension)."""
