@@ -12,11 +12,12 @@ from typing import Any
 import jax
 import numpy as np
 
+from ts_ppl._core.seeds import as_key
 from ts_ppl._jax.axes import Dimensions
 from ts_ppl.distributions.inspection import parts_of
 from ts_ppl.distributions.sampling import sample
 from ts_ppl.model.program import Program, site_log_prob
-from ts_ppl.model.recording import Message, as_key
+from ts_ppl.model.recording import Message
 from ts_ppl.model.sites import Site, placeholders
 
 Axes = tuple[int, ...]  # the dimension of each axis, as a number

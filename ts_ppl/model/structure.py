@@ -32,13 +32,15 @@ class Parameter(NamedTuple):
 Parameters = dict[str, Parameter]  # by path
 
 
+def parameter_arrays(program: Program, names: tuple[str, ...], inputs: Any, values: Any) -> Any:
+    """By site and path, the arrays that define each site at one draw of the sample sites."""
+    trace = program.trace(inputs, values)
+    return {name: parts_of(subject(trace[name])).arrays for name in names}
+
+
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _parameters(program: Program, names: tuple[str, ...], inputs: Any, values: Any) -> Any:
-    def one(values: dict[str, Any]) -> dict[str, Any]:
-        trace = program.trace(inputs, values)
-        return {name: parts_of(subject(trace[name])).arrays for name in names}
-
-    return with_exact_callbacks(jax.vmap(one))(values)
+    return with_exact_callbacks(jax.vmap(functools.partial(parameter_arrays, program, names, inputs)))(values)
 
 
 def parameters_at(

@@ -14,6 +14,7 @@ from ts_ppl.model.problem import Problem
 from ts_ppl.model.program import Program
 from ts_ppl.model.requirements import simulation_refusals
 from ts_ppl.results.posterior import Posterior
+from ts_ppl.simulation.chunking import joined
 from ts_ppl.simulation.sampler import Sampler
 
 Values = dict[str, np.ndarray]
@@ -161,9 +162,4 @@ def replicates(posterior: Posterior, picks: np.ndarray) -> Values:
     """By site, one simulated data set from each of the draws ``picks``."""
     problem = posterior.problem
     sampler = Sampler(problem, tuple(problem.observed), 0, given=latent_draws(posterior, picks))
-    return joined(list(sampler.chunks(0, len(picks))))
-
-
-def joined(parts: list[Values]) -> Values:
-    """The parts' arrays end to end, by name."""
-    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+    return joined(sampler.chunks(0, len(picks)))

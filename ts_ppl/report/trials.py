@@ -15,9 +15,9 @@ from ts_ppl.bounds.regularity import parameters
 from ts_ppl.model.interventions import plain_argument
 from ts_ppl.model.problem import Problem
 from ts_ppl.report.outcomes import is_posterior, point_estimate
-from ts_ppl.report.predictive import joined
 from ts_ppl.results.estimate import interval_ends
 from ts_ppl.simulation import chunks
+from ts_ppl.simulation.chunking import joined
 
 BatchMethod = Callable[[Mapping[str, np.ndarray]], Any]
 DEFAULT_LABEL = "Two-Stage"

@@ -3,7 +3,6 @@
 Those files do not hold the probes, so everything here has to go on computing the same.
 """
 
-import functools
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,10 +13,8 @@ import numpy as np
 import numpyro.distributions as dist
 from scipy.special import expit
 
-from ts_ppl.distributions.inspection import parts_of
 from ts_ppl.model.problem import Problem
-from ts_ppl.model.program import Program
-from ts_ppl.model.recording import subject
+from ts_ppl.model.structure import parameter_arrays
 from ts_ppl.simulation.boxes import changed_box
 from ts_ppl.simulation.signature import (
     HUGE,
@@ -78,10 +75,7 @@ class ProbeSignature:
         return None
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _compiled_parameters(program: Program, names: tuple[str, ...], inputs: Any, values: Any) -> Any:
-    trace = program.trace(inputs, values)
-    return {name: parts_of(subject(trace[name])).arrays for name in names}
+_compiled_parameters = jax.jit(parameter_arrays, static_argnums=(0, 1))
 
 
 def _parameters(problem: Problem, names: tuple[str, ...], values: dict[str, np.ndarray]) -> _Arrays:

@@ -16,12 +16,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from ts_ppl._core.arrays import padded_rows
+from ts_ppl._core.seeds import as_key
 from ts_ppl._jax.callbacks import with_exact_callbacks
 from ts_ppl.distributions.inspection import parts_of
 from ts_ppl.distributions.traced import TracedDistribution
 from ts_ppl.model.problem import Problem
 from ts_ppl.model.program import Program
-from ts_ppl.model.recording import as_key, subject
+from ts_ppl.model.recording import subject
 from ts_ppl.model.rows import local_sites
 from ts_ppl.model.sites import Site
 from ts_ppl.simulation.sampler import numbered_keys
