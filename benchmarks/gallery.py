@@ -39,4 +39,4 @@ if __name__ == "__main__":
     if "gallery" in chosen.sections:
         table("Gallery", GALLERY, ["ts_ppl", *peers], 20_000, chosen.quick)
     if "sbibm" in chosen.sections and has_data("sbibm"):
-        table("sbibm", sbibm_tasks.TASKS, ["ts_ppl", *peers[:1]], 10_000, chosen.quick)
+        table("sbibm", sbibm_tasks.WITH_MOMENTS, ["ts_ppl", *peers[:1]], 10_000, chosen.quick)

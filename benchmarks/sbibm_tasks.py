@@ -1,6 +1,7 @@
-"""Four tasks of the sbibm benchmark (Lueckmann and others, 2021) as NumPyro models."""
+"""Six tasks of the sbibm benchmark (Lueckmann and others, 2021) as NumPyro models, and its test."""
 
 import json
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +16,12 @@ import ts_ppl as ts
 @ts.simulator
 def gaussian_linear(y):
     theta = numpyro.sample("theta", dist.Normal(0, 0.1**0.5).expand([10]).to_event(1))
+    numpyro.sample("y", dist.Normal(theta, 0.1**0.5).to_event(1), obs=y)
+
+
+@ts.simulator
+def gaussian_linear_uniform(y):
+    theta = numpyro.sample("theta", dist.Uniform(-1, 1).expand([10]).to_event(1))
     numpyro.sample("y", dist.Normal(theta, 0.1**0.5).to_event(1), obs=y)
 
 
@@ -57,17 +64,50 @@ def slcp(y):
         numpyro.sample("y", dist.MultivariateNormal(theta[:2], covariance), obs=y)
 
 
-TASKS = ("gaussian_linear", "bernoulli_glm", "sir", "slcp")
+def crescent(rng, theta):
+    angle, radius = rng.uniform(-np.pi / 2, np.pi / 2), rng.normal(0.1, 0.01)
+    shift = np.array([-abs(theta[0] + theta[1]), theta[1] - theta[0]]) / 2**0.5
+    return radius * np.array([np.cos(angle), np.sin(angle)]) + [0.25, 0] + shift
+
+
+@ts.simulator
+def two_moons(y):
+    theta = numpyro.sample("theta", dist.Uniform(-1, 1).expand([2]).to_event(1))
+    numpyro.sample("y", ts.distributions.BlackBox(crescent, theta, shape=(2,)), obs=y)
+
+
+TASKS = ("gaussian_linear", "gaussian_linear_uniform", "bernoulli_glm", "sir", "slcp", "two_moons")
+WITH_MOMENTS = ("gaussian_linear", "bernoulli_glm", "sir", "slcp")
+
+
+def _problems(name, data):
+    if name == "bernoulli_glm":
+        design = np.loadtxt(DATA / "sbibm" / "bernoulli_glm_design_matrix.csv", delimiter=",", skiprows=1)
+        return [bernoulli_glm.bind(design, y) for y in data]
+    return [globals()[name].bind(y.reshape(4, 2) if name == "slcp" else y) for y in data]
 
 
 def task(name):
     """The problem, its ten observations, and the reference posterior means and sds."""
     cases = json.loads((DATA / "sbibm" / f"{name}.json").read_text())
-    data = np.array([case.get("observation_raw", case["observation"]) for case in cases])
-    if name == "bernoulli_glm":
-        design = np.loadtxt(DATA / "sbibm" / "bernoulli_glm_design_matrix.csv", delimiter=",", skiprows=1)
-        problem = bernoulli_glm.bind(design, data[0])
-    else:
-        data = data.reshape(-1, 4, 2) if name == "slcp" else data
-        problem = globals()[name].bind(data[0])
-    return problem, data, *(np.array([case[key] for case in cases]) for key in ("mean", "sd"))
+    problems = _problems(name, np.array([case.get("observation_raw", case["observation"]) for case in cases]))
+    data = np.array([problem.observed["y"] for problem in problems])
+    return problems[0], data, *(np.array([case[key] for case in cases]) for key in ("mean", "sd"))
+
+
+def references(name):
+    """A problem for each of three observations, and 5,000 exact posterior draws for each."""
+    stored = np.load(DATA / "sbibm" / f"{name}_draws.npz")
+    return _problems(name, stored["observations"].astype(float)), stored["draws"]
+
+
+def two_sample_score(draws, reference):
+    """The accuracy with which a classifier tells the two samples apart; 0.5 if it cannot."""
+    from sklearn.model_selection import KFold, cross_val_score
+    from sklearn.neural_network import MLPClassifier
+
+    both = (np.concatenate([reference, draws]) - reference.mean(0)) / reference.std(0)
+    classifier = MLPClassifier((10 * reference.shape[1],) * 2, max_iter=300, random_state=0)
+    labels, folds = np.arange(len(both)) < len(reference), KFold(2, shuffle=True, random_state=0)
+    with warnings.catch_warnings(action="ignore"):
+        return float(cross_val_score(classifier, both.astype(np.float32), labels, cv=folds).mean())

@@ -6,6 +6,7 @@ from itertools import combinations_with_replacement
 import numpy as np
 
 from ts_ppl._core.domain import Domain
+from ts_ppl._core.labels import Shapes, flatten
 from ts_ppl.summaries.block import Block, Data
 from ts_ppl.summaries.regression.least_squares import span
 
@@ -37,12 +38,32 @@ def condition_curves(conditions: np.ndarray) -> np.ndarray | None:
     return span(np.column_stack([scaled[:, term].prod(1) for term in terms]), 24)[:, 1:]
 
 
-def with_empirical_kind(block: Block, table: np.ndarray, curves: np.ndarray | None = None) -> Block:
-    """``block`` with the kind that rank tests on the data sets ``(data sets, columns, rows)`` suggest.
+def _rows_have_roles(table: np.ndarray, parameters: np.ndarray) -> bool:
+    """Does some row follow a parameter otherwise than the other rows do?
+
+    Noisy copies of exchangeable parameters are exchangeable too, yet their order is all that tells the
+    parameters apart.
+    """
+
+    def scores(values: np.ndarray, axes: tuple[int, ...]) -> np.ndarray:
+        """Bounded measures of position and of distance from the middle, one after the other along axis 1."""
+        centred = values - np.median(values, axis=axes, keepdims=True)
+        bounded = np.tanh(centred / (2 * np.median(np.abs(centred), axis=axes, keepdims=True) + 1e-300))
+        return np.concatenate([bounded, np.abs(bounded)], axis=1)
+
+    rows, causes = scores(table[..., :512], (0, 2)), scores(np.nan_to_num(parameters[:, :128]), (0,))
+    rows, causes = (rows - rows.mean(-1, keepdims=True)).reshape(len(rows), -1), causes - causes.mean(0)
+    return bool((np.abs(causes.T @ rows) > 5.5 * np.sqrt((causes**2).T @ rows**2) + 1e-9).any())
+
+
+def with_empirical_kind(block: Block, draws: Data, parameters: Shapes, curves: np.ndarray | None = None) -> Block:
+    """``block`` with the kind that tests on ``draws`` of its sites and of the ``parameters`` suggest.
 
     ``curves`` are those of the rows' known conditions.
     """
-    table = table[np.isfinite(table).all((1, 2))]
+    table = block.domain.to_real(block.read(draws))
+    finite = np.isfinite(table).all((1, 2))
+    table = table[finite]
     count, _, rows = table.shape
     shuffled = np.random.default_rng(0).permuted(table, axis=-1)
 
@@ -68,8 +89,9 @@ def with_empirical_kind(block: Block, table: np.ndarray, curves: np.ndarray | No
         return np.abs(gap.mean(0)) / (gap.std(0) + 1e-12) * count**0.5, top / null_top
 
     scores, strength = departures()
+    has_roles = curves is None and _rows_have_roles(table, flatten(draws, parameters)[finite])
     if scores.max() < 5.5 and strength < 1.3 and curves is None:
-        return block
+        return replace(block, kind="design", whole=True) if has_roles else block
     # Rows that differ in distribution may be unrelated features, which only the values themselves keep.
     block = replace(block, whole=bool(np.quantile(scores[-min(2000, 2 * block.columns * rows) :], 0.75) > 3))
     centred = table - table.mean(-1, keepdims=True)

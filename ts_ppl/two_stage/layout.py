@@ -86,7 +86,7 @@ def model_blocks(problem: Problem, targets: Sequence[str], draws: Callable[[], D
         block = _described(problem, _with_domain(block, domains, shapes))
         first = problem.sites[block.sites[0]]
         if any(problem.sites[n].family is BlackBox or problem.sites[n].noisy for n in block.sites):
-            blocks.append(_opaque(problem, block, draws()))
+            blocks.append(_opaque(problem, block, targets, draws()))
             continue
         # A table of scalar draws with a distribution for each cell, or with holes, is one long column.
         cells = len(block.sites) == 1 and len(first.shape) > 1 and first.sampled and not first.event_dim
@@ -124,7 +124,7 @@ def _complete_rows(problem: Problem, masks: Mapping[str, np.ndarray]) -> list[Bl
     return blocks
 
 
-def _opaque(problem: Problem, block: Block, draws: Data) -> Block:
+def _opaque(problem: Problem, block: Block, targets: Sequence[str], draws: Data) -> Block:
     """A black box, or a site made of raw random numbers, shows its structure and support only in draws."""
     sample = {name: draws[name] for name in block.sites}
     declared = {name: problem.domain(name) for name in sample}
@@ -141,7 +141,7 @@ def _opaque(problem: Problem, block: Block, draws: Data) -> Block:
     conditions = [values.reshape(block.rows, -1) for values in inputs if values.shape[:1] == (block.rows,)]
     known = np.hstack([np.zeros((block.rows, 0)), *conditions])
     curves = condition_curves(known) if known.size and np.isfinite(known).all() else None
-    return with_empirical_kind(block, block.domain.to_real(block.read(sample)), curves)
+    return with_empirical_kind(block, draws, {name: problem.sites[name].shape for name in targets}, curves)
 
 
 def _described(problem: Problem, block: Block) -> Block:
@@ -287,7 +287,7 @@ def _pulled_in(values: np.ndarray) -> np.ndarray:
 
 
 def recorded_blocks(sample: Data, data: Data) -> tuple[list[Block], dict[str, Domain]]:
-    """Supports inferred from recorded ``data``, and blocks from a ``sample`` of them."""
+    """Supports inferred from recorded ``data``, and blocks from a ``sample`` of them with their parameters."""
     shapes, domains = (
         {name: values.shape[1:] for name, values in data.items()},
         empirical_domains(sample, data),
@@ -295,6 +295,5 @@ def recorded_blocks(sample: Data, data: Data) -> tuple[list[Block], dict[str, Do
     # With no model, only their numbered names tell the sites of a loop.
     groups = _groups(shapes, {}, lambda name: re.sub(r"\d+", "0", name))
     blocks = [_with_domain(block, domains, shapes) for block in groups]
-    return [
-        b if b.kind == "plain" else with_empirical_kind(b, b.domain.to_real(b.read(sample))) for b in blocks
-    ], domains
+    parameters = {name: values.shape[1:] for name, values in sample.items() if name not in data}
+    return [b if b.kind == "plain" else with_empirical_kind(b, sample, parameters) for b in blocks], domains

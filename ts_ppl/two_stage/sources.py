@@ -310,9 +310,7 @@ class RecordedSource(Source):
         if model is None:
             self.shapes = {name: values.shape[1:] for name, values in pairs.params.items()}
             self.data_shapes = {name: values.shape[1:] for name, values in pairs.data.items()}
-            self.blocks, self.data_domains = recorded_blocks(
-                {name: self.sample[name] for name in pairs.data}, pairs.data
-            )
+            self.blocks, self.data_domains = recorded_blocks(self.sample, pairs.data)
             return
         self.shapes, self.data_shapes, self.data_domains = model.shapes, model.data_shapes, model.data_domains
         for name, shape in (self.shapes | self.data_shapes).items():

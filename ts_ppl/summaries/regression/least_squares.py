@@ -10,6 +10,7 @@ from ts_ppl._core.errors import DataError, ModelError
 from ts_ppl._core.least_squares import solve_weighted, times
 from ts_ppl.summaries.base import (
     Context,
+    Encoding,
     TableSummary,
     correlations,
     fisher_z,
@@ -19,6 +20,7 @@ from ts_ppl.summaries.base import (
 )
 from ts_ppl.summaries.block import Block
 from ts_ppl.summaries.iid.frequencies import equal
+from ts_ppl.summaries.regression import logistic
 
 _LEVELS = np.array([0.0, 0.02, 0.1, 0.25, 0.5, 0.75, 0.9, 0.98, 1.0])
 
@@ -48,6 +50,7 @@ class LeastSquares(TableSummary):
     design: Any = None
     basis: np.ndarray | None = None
     inverse: np.ndarray | None = None  # of the basis, with its rows weighted
+    prior: np.ndarray | None = None  # of the logistic coefficients: their precision, then a row of means
 
     def fitted(self, block: Block, context: Context | None) -> Self:
         design = block.design
@@ -62,7 +65,18 @@ class LeastSquares(TableSummary):
             raise ModelError(f"No model gives a design for {block.name!r}. Pass one: LeastSquares(design).")
         basis = np.ones((block.rows, 1)) if design is None else span(design)
         inverse = np.linalg.pinv(basis * _root(block)[:, None]).T
-        return replace(self, design=None, basis=basis, inverse=inverse)
+        fit = replace(self, design=None, basis=basis, inverse=inverse)
+        if context and _is_binary(block) and _feels_the_prior(block, basis):
+            summary = fit.reduce(block.read(context.sample()), block)
+            return replace(fit, prior=logistic.empirical_prior(*np.hsplit(summary, 2), basis))
+        return fit
+
+    def encode(self, summary: np.ndarray, block: Block) -> Encoding:
+        if self.prior is None:
+            return super().encode(summary, block)
+        moments, start = np.hsplit(summary, 2)
+        means = logistic.posterior(moments, start, np.asarray(self.basis), self.prior)[0]
+        return Encoding(np.hstack([moments, means]), summary[:, :0])
 
     def reduce(self, table: np.ndarray, block: Block) -> np.ndarray:
         xp = namespace(table)
@@ -75,10 +89,9 @@ class LeastSquares(TableSummary):
     def _parts(self, table: np.ndarray, block: Block) -> tuple[list[np.ndarray], list[np.ndarray]]:
         xp = namespace(table)
         basis, rows = np.asarray(self.basis), block.rows
-        binary = block.domain.discrete and (block.domain.high - block.domain.low <= 2).all()
-        if binary:
-            logistic = [_logistic(table - block.domain.low - 0.5, basis)] if basis.shape[1] <= 16 else []
-            return [times(table, basis / rows), *logistic], [correlations(standardise(table)[2])[:, None]]
+        if _is_binary(block):
+            fit = [logistic.ridge_fit(table - block.domain.low - 0.5, basis)] if basis.shape[1] <= 16 else []
+            return [times(table, basis / rows), *fit], [correlations(standardise(table)[2])[:, None]]
         real = block.domain.to_real(table)
         root, inverse = _root(block), np.asarray(self.inverse)
         coefficients = times(real if block.precision is None else real * root, inverse)
@@ -113,6 +126,16 @@ class LeastSquares(TableSummary):
         return block.label(["level", *(f"regression coefficient {k}" for k in range(1, count))][:count], 1)
 
 
+def _is_binary(block: Block) -> bool:
+    return block.domain.discrete and bool((block.domain.high - block.domain.low <= 2).all())
+
+
+def _feels_the_prior(block: Block, basis: np.ndarray) -> bool:
+    """Is it one column of zeros and ones, with a logistic fit that rests on few rows?"""
+    is_plain = block.width == 1 and (block.domain.low == -0.5).all()
+    return bool(is_plain and 1 < basis.shape[1] <= 16 and block.rows <= 40 * basis.shape[1])
+
+
 def _root(block: Block) -> np.ndarray:
     return np.ones(block.rows) if block.precision is None else np.sqrt(block.precision)
 
@@ -120,18 +143,6 @@ def _root(block: Block) -> np.ndarray:
 def _weighted_fit(values: np.ndarray, weights: np.ndarray, basis: np.ndarray) -> np.ndarray:
     weights = weights / weights.sum(-1, keepdims=True)
     return solve_weighted(basis, weights, times(weights * values, basis), 1e-12)
-
-
-def _logistic(outcomes: np.ndarray, basis: np.ndarray) -> np.ndarray:
-    """A few Newton steps of logistic regression, with a penalty that keeps separated data finite."""
-    xp = namespace(outcomes)
-    moments, single = times(outcomes - 0.5, basis), basis.astype(np.float32)
-    coefficients = 6 * moments / len(basis)
-    for _ in range(3):
-        half = xp.tanh(times(coefficients.astype(np.float32), single.T / 2)) / 2  # the probability, less 0.5
-        gradient = moments - times(half, single) - 0.3 * coefficients
-        coefficients += solve_weighted(single, 0.25 - half**2, gradient, 0.3)
-    return coefficients
 
 
 def _heteroscedastic(
