@@ -8,7 +8,7 @@ on the host between runs of the one compiled loop, which keeps compilation short
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import pairwise, repeat
 from typing import Any, NamedTuple
 
 import jax
@@ -38,11 +38,15 @@ def dense(matrix: Any, values: Any) -> Any:
     return values @ matrix[:-1] + matrix[-1]
 
 
+def silu(values: Any, xp: Any) -> Any:
+    half = 0.5 * values
+    return half * (1 + xp.tanh(half))
+
+
 def perceptron(weights: Weights, values: Any, xp: Any) -> Any:
     """SiLU layers, residual after the first. ``xp`` is NumPy or jax.numpy."""
     for i, matrix in enumerate(weights):
-        half = 0.5 * dense(matrix, values)
-        activation = half * (1 + xp.tanh(half))
+        activation = silu(dense(matrix, values), xp)
         values = values + activation if i else activation
     return values
 
@@ -67,13 +71,12 @@ class _SoapState(NamedTuple):
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _run(objective: Objective, state: _SoapState, bases: Any, arrays: Arrays, steps: Any) -> Any:
-    """A round of ``steps``, which are each one's rows, learning rate and weight decay."""
+def _run(objective: Objective, state: _SoapState, bases: Any, whole: Arrays | None, steps: Any) -> Any:
+    """A round of ``steps``, which are each one's batch (None for the ``whole``), rate and weight decay."""
 
     def step(state: _SoapState, current: Any) -> tuple[_SoapState, Any]:
-        rows, rate, decay = current
-        batch = arrays if rows is None else [array[rows] for array in arrays]
-        value, gradients = jax.value_and_grad(objective)(state.weights, batch)
+        batch, rate, decay = current
+        value, gradients = jax.value_and_grad(objective)(state.weights, batch or whole)
         shrink = jnp.maximum(jnp.sqrt(sum(jnp.square(g).sum() for g in gradients)) / _CLIP, 1)
         count, layers = state.steps + 1, []
         for gradient, (u, v), weights, momentum, variance, left, right in zip(
@@ -110,16 +113,18 @@ def _rebased(state: _SoapState, bases: list[Any]) -> tuple[_SoapState, list[Any]
     return state._replace(variance=variance), fresh
 
 
-def _batches(rng: np.random.Generator, count: int, size: int | None) -> Iterator[np.ndarray | None]:
-    """Row numbers for each round of steps, in shuffled passes over the data."""
-    order = np.zeros(0, np.int32)
+def _batches(rng: np.random.Generator, arrays: Arrays, size: int | None) -> Iterator[tuple[Any, Any]]:
+    """For each round, the whole data or else its steps' batches, from shuffled passes over the data.
+
+    Batches are gathered on the host, so that one compiled loop serves any number of examples.
+    """
+    order, count = np.zeros(0, np.int32), len(arrays[0])
     while size is not None and size < count:
         while len(order) < _ROUND * size:
             order = np.concatenate([order, rng.permutation(count).astype(np.int32)])
-        yield order[: _ROUND * size].reshape(_ROUND, size)
+        yield None, [array.take(order[: _ROUND * size].reshape(_ROUND, size), 0) for array in arrays]
         order = order[_ROUND * size :]
-    while True:
-        yield None
+    yield from repeat((jax.device_put(arrays), None))
 
 
 def descend(
@@ -128,8 +133,18 @@ def descend(
     data: tuple[Arrays, Arrays],
     schedule: Schedule,
     rng: np.random.Generator,
+    on_host: Objective | None = None,
 ) -> Weights:
-    """The weights of least held-out objective along a descent. ``data`` is for training, then held out."""
+    """The weights of least held-out objective along a descent. ``data`` is for training, then held out.
+
+    ``on_host`` scores the held-out data in NumPy, which saves a compilation.
+    """
+
+    def evaluate(weights: Weights) -> float:
+        if on_host:
+            return float(on_host([np.asarray(matrix) for matrix in weights], data[1]))
+        return float(_evaluate(objective, weights, data[1]))
+
     rounds = -(-schedule.steps // _ROUND)
     steps = np.arange(rounds * _ROUND)
     warm_up = np.minimum((steps + 1) / min(50, schedule.steps / 4), 1)
@@ -141,13 +156,13 @@ def descend(
     state = _SoapState(
         weights, zeros, zeros, [0 * u for u, _ in bases], [0 * v for _, v in bases], np.float32(0)
     )
-    batches = _batches(rng, len(data[0][0]), schedule.batch_size)
+    batches = _batches(rng, data[0], schedule.batch_size)
     with jax.enable_x64(True), progress("Training the network", schedule.steps, "steps") as bar:
-        training, held_out = jax.device_put(data)
-        start = best = float(_evaluate(objective, weights, held_out))
+        start = best = evaluate(weights)
         best_fit, recent, worse = np.inf, [], 0
         for i in range(rounds):
-            state, values = _run(objective, state, bases, training, (next(batches), rates[i], decays))
+            whole, by_step = next(batches)
+            state, values = _run(objective, state, bases, whole, (by_step, rates[i], decays))
             recent.append(float(np.median(values)))
             if not (np.isfinite(state.right[0]).all() and recent[-1] < start + 10):
                 raise FitError(
@@ -157,7 +172,7 @@ def descend(
             state, bases = _rebased(state, bases)
             bar.update(_ROUND)
             if (i + 1) % _CHECK_EVERY == 0 or i < _CHECK_EVERY or i + 1 == rounds:
-                score = float(_evaluate(objective, state.weights, held_out))
+                score = evaluate(state.weights)
                 fit, recent = float(np.mean(recent)), []
                 if score < best + 0.002:  # of near equals, the later has had a lower rate and is less noisy
                     best, best_fit, weights, worse = min(score, best), fit, state.weights, 0

@@ -21,7 +21,7 @@ from ts_ppl.model.problem import Problem
 __all__ = ["Batch", "Group", "aligned", "as_batch", "split", "warn_invalid"]
 
 
-def warn_invalid(invalid: Mapping[int, str], labels: pd.Index) -> None:
+def warn_invalid(invalid: Mapping[int, str], labels: pd.Index, stacklevel: int = 4) -> None:
     """One warning for all the data sets of a batch that could not be used."""
     if invalid:
         first = min(invalid)
@@ -29,7 +29,7 @@ def warn_invalid(invalid: Mapping[int, str], labels: pd.Index) -> None:
             f"{len(invalid)} of {len(labels)} data sets are invalid and have NaN results. "
             f"The first is {labels[first : first + 1].tolist()[0]!r}. {invalid[first]}",
             ReliabilityWarning,
-            stacklevel=4,
+            stacklevel=stacklevel,
         )
 
 

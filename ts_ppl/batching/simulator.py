@@ -7,7 +7,7 @@ from typing import Any, overload
 from ts_ppl.batching.batch import Batch
 from ts_ppl.model.arguments import Arguments
 from ts_ppl.model.problem import Declaration, Problem
-from ts_ppl.model.requirements import likelihood_refusal, simulation_refusals
+from ts_ppl.model.requirements import is_only_simulated, likelihood_refusal, simulation_refusals
 from ts_ppl.model.sites import Site
 
 
@@ -56,6 +56,9 @@ class Simulator(Declaration):
             "ts.weighted": likelihood_refusal(problem),
             "ts.posterior, ts.nuts, ts.mle": likelihood_refusal(problem, gradient=True),
         }
+        if is_only_simulated(problem):
+            refusals["ts.nuts, ts.mle"] = refusals.pop("ts.posterior, ts.nuts, ts.mle")
+            refusals["ts.posterior, by simulation"] = None
         table = ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
         methods = [f"  {names}: {'no. ' + why if why else 'yes'}" for names, why in refusals.items()]
         return "\n".join([f"Problem {problem.name}", *table, "Methods", *methods])

@@ -61,7 +61,7 @@ class _Call:
 class BlackBox(Distribution):
     """The distribution of ``fn(rng, *params)``, with a fresh ``numpy.random.Generator`` for each draw.
 
-    It has no density, so it serves ``ts.simulate``, ``ts.train``, ``refine`` and NumPyro's ``Predictive``.
+    It has no density, so it serves what simulates: ``ts.train``, ``ts.posterior``, ``Predictive``.
 
     Args:
         fn: Plain Python and NumPy. It should take all its randomness from ``rng``.

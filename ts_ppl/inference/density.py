@@ -16,6 +16,7 @@ from ts_ppl.inference.evaluation import PointFunction
 from ts_ppl.inference.rounding import has_written_density, unless_rounded_away
 from ts_ppl.model.problem import Problem
 from ts_ppl.model.program import Density, Program
+from ts_ppl.results.sample import angle_centres, target_domains, target_shapes
 
 
 class Coordinates(NamedTuple):
@@ -65,12 +66,7 @@ class LogDensity:
     @cached_property
     def angle_centres(self) -> dict[int, float]:
         """For each entry of the targets that is an angle, the middle of its support."""
-        centres = []
-        for name in self.problem.targets:
-            domain = self.problem.domain(name)
-            middle = (domain.low + domain.high) / 2 if domain.circular else np.nan
-            centres += np.broadcast_to(middle, self.problem.sites[name].shape).ravel().tolist()
-        return {entry: centre for entry, centre in enumerate(centres) if not np.isnan(centre)}
+        return angle_centres(target_domains(self.problem), target_shapes(self.problem))
 
     @property
     def uses_gradient(self) -> bool:

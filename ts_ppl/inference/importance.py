@@ -2,7 +2,7 @@
 
 import importlib
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -17,6 +17,7 @@ from ts_ppl._core.seeds import Seed, generator
 from ts_ppl.batching.batch import Batch, Group, as_batch
 from ts_ppl.inference import psis
 from ts_ppl.inference.density import LogDensity, site_shapes
+from ts_ppl.inference.learned_proposal import LearnedDensity, LearnedProposal
 from ts_ppl.inference.proposal import StudentMixture, normalised, standard_draws
 from ts_ppl.inference.search.modes import INCOMPLETE, MOST_SEARCHED, Modes, modes_or_starts
 from ts_ppl.inference.search.starts import compile_search, drawable_sites, prior_points
@@ -43,6 +44,7 @@ _LEAST_ESS = 100
 _EVEN = 5
 _FEW, _MANY = 32, 1000  # data sets
 _TAIL_ROUNDS = 8
+Proposal = StudentMixture | LearnedProposal
 
 
 def weighted(
@@ -145,6 +147,7 @@ class AdaptiveSampler:
         num_draws: In each round. By default it grows with the rounds.
         patience: A member stops when its weights are good, or after this many rounds without progress.
         remedy: Gives what to tell the user if the weights fail.
+        learned: A joint estimator's posteriors, by position in the job. They join the proposal.
     """
 
     source: Problem | Batch
@@ -152,6 +155,7 @@ class AdaptiveSampler:
     num_draws: int | None
     patience: int
     remedy: Callable[[], str] = str
+    learned: Mapping[int, LearnedDensity] = field(default_factory=dict)
 
     def run(
         self, members: np.ndarray, modes: list[Modes], rng: np.random.Generator
@@ -167,7 +171,7 @@ class AdaptiveSampler:
     def _adapt(
         self, members: np.ndarray, modes: list[Modes], rng: np.random.Generator
     ) -> list[Sample | None]:
-        proposals = {i: StudentMixture.around(each) for i, each in enumerate(modes) if each.possible}
+        proposals = {i: self._first_proposal(members[i], m, rng) for i, m in enumerate(modes) if m.possible}
         best: list[Sample | None] = [None] * len(members)
         sources = dict(proposals)  # of the best samples
         idle, dimension = np.zeros(len(members), int), self.density.dimension
@@ -192,8 +196,15 @@ class AdaptiveSampler:
         best = [sample and self._judged(sample, each) for sample, each in zip(best, modes, strict=True)]
         return [s if not s or s.reason else self._into_tails(s, sources[i], rng) for i, s in enumerate(best)]
 
+    def _learned_for(self, member: int) -> LearnedDensity | None:
+        return self.learned.get(int(self.density.group.rows[member]))
+
+    def _first_proposal(self, member: int, modes: Modes, rng: np.random.Generator) -> Proposal:
+        mixture, learned = StudentMixture.around(modes), self._learned_for(member)
+        return LearnedProposal(learned, mixture, rng) if learned else mixture
+
     @np.errstate(all="ignore")
-    def _into_tails(self, sample: Sample, proposal: StudentMixture, rng: np.random.Generator) -> Sample:
+    def _into_tails(self, sample: Sample, proposal: Proposal, rng: np.random.Generator) -> Sample:
         """Moves part of the proposal outwards, round by round, until the sds hold still.
 
         Weights that pass their checks can yet miss the ends of a curved ridge, or a tail that the sd rests
@@ -237,7 +248,7 @@ class AdaptiveSampler:
 
     @np.errstate(all="ignore")
     def _draw(
-        self, members: np.ndarray, proposals: list[StudentMixture], standard: tuple[np.ndarray, np.ndarray]
+        self, members: np.ndarray, proposals: list[Proposal], standard: tuple[np.ndarray, np.ndarray]
     ) -> _WeightedDraws:
         points, log_proposal = map(np.stack, zip(*(each.draw(*standard) for each in proposals), strict=True))
         log_posterior, values = self.density.with_values(members, points)
@@ -245,12 +256,13 @@ class AdaptiveSampler:
         return _WeightedDraws(members, points, values, log_weights)
 
     def _judged(self, sample: Sample, modes: Modes) -> Sample:
-        reason = sample.reason
-        if not modes.complete:
+        # Simulations have shown a learned proposal the modes and necks that a search may miss.
+        reason, by_search = sample.reason, self._learned_for(sample.member) is None
+        if by_search and not modes.complete:
             reason = INCOMPLETE
-        elif not len(modes.maxima) and not self.density.problem.program.has_hierarchy:
+        elif by_search and not len(modes.maxima) and not self.density.problem.program.has_hierarchy:
             reason = "The density has no mode that the search could find. Check that the posterior is proper."
-        elif not len(modes.maxima):
+        elif by_search and not len(modes.maxima):
             reason = (
                 "The density has no mode, as in the funnel of a hierarchy, whose neck weighted draws miss. "
                 "Use a non-centred form, and check that the posterior is proper."

@@ -77,6 +77,14 @@ class StudentMixture:
         log_factors = np.log(self.shares) - np.linalg.slogdet(self.scales)[1]
         return log_factors[:, None] - (freedom + dimension) / 2 * np.log(1 + squares / freedom), squares
 
+    def log_density(self, points: np.ndarray) -> np.ndarray:
+        """With its constant."""
+        freedom, half = _degrees_of_freedom(points.shape[1]), points.shape[1] / 2
+        constant = (
+            math.lgamma(freedom / 2 + half) - math.lgamma(freedom / 2) - half * math.log(freedom * math.pi)
+        )
+        return np.logaddexp.reduce(self._terms(points)[0]) + constant
+
     def draw(self, standard: np.ndarray, log_density: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Points (S, d) and their log density up to a constant, from standard draws and theirs."""
         if len(self.shares) == 1:

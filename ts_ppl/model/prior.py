@@ -1,14 +1,18 @@
 """The prior of chosen latent sites in unconstrained space. Nothing here needs a likelihood."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from operator import itemgetter
 from typing import Any
 
 import jax
 import numpy as np
 
+from ts_ppl._core.arrays import padded_rows
 from ts_ppl.model.problem import Problem
 from ts_ppl.model.program import Program, log_jacobian, site_log_prob
+
+_BATCH = 4096
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -27,20 +31,26 @@ def _from_free(program: Program, names: tuple[str, ...], inputs: Any, free: Any)
     return jax.vmap(one)(free)
 
 
+def _in_batches(function: Callable[[Any], Any], arrays: Any) -> Any:
+    """On runs of one length, so that one compiled program serves any number of draws."""
+    count = len(jax.tree.leaves(arrays)[0])
+    batches = (padded_rows(start, count, _BATCH) for start in range(0, count, _BATCH))
+    with jax.enable_x64(True):
+        parts = [function(jax.tree.map(itemgetter(rows), arrays)) for rows in batches]
+    return jax.tree.map(lambda *pieces: np.concatenate(pieces)[:count], *parts)
+
+
 def to_free(problem: Problem, names: tuple[str, ...], values: Mapping[str, np.ndarray]) -> np.ndarray:
     """Unconstrained coordinates ``(draws, free)`` of draws of the sites in ``names``."""
-    with jax.enable_x64(True):
-        return np.asarray(
-            _to_free(problem.program, names, problem.inputs, {name: values[name] for name in names})
-        )
+    function = functools.partial(_to_free, problem.program, names, problem.inputs)
+    return _in_batches(function, {name: values[name] for name in names})
 
 
 def from_free(
     problem: Problem, names: tuple[str, ...], free: np.ndarray
 ) -> tuple[dict[str, np.ndarray], np.ndarray]:
     """The sites' values, and the log density of their prior in unconstrained space."""
-    with jax.enable_x64(True):
-        values, log_density = jax.tree.map(
-            np.asarray, _from_free(problem.program, names, problem.inputs, free)
-        )
+    values, log_density = _in_batches(
+        functools.partial(_from_free, problem.program, names, problem.inputs), free
+    )
     return values, np.nan_to_num(log_density, nan=-np.inf, neginf=-np.inf)

@@ -162,6 +162,12 @@ def likelihood_refusal(problem: Problem, *, gradient: bool = False, observed: bo
     return f"{why.message}{why.if_simulated if why.if_simulated and can_simulate(problem) else ''}."
 
 
+def is_only_simulated(problem: Problem) -> bool:
+    """Does the model lack a likelihood for its data, for a reason that simulating it gets round?"""
+    why, data = _why_no_likelihood(problem, False, True), problem.data_sites
+    return bool(why and why.if_simulated and problem.observed.keys() >= set(data) and can_simulate(problem))
+
+
 def _why_no_likelihood(problem: Problem, gradient: bool, observed: bool) -> _NoLikelihood | None:
     program = problem.program
     for site in program.of_kind("data"):

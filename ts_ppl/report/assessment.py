@@ -1,7 +1,7 @@
 """``assess``: the errors of estimators on fresh simulations, beside the Cramér-Rao bound."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 _STREAM = 0xA55E55  # apart, so that the default seed never replays an estimator's training draws
 _KEYS = ["method", "point", "parameter"]
-_SHOWN = ["truth", "bias", "mse", "mse_se", "mse_over_crlb", "coverage", "width"]
+_SHOWN = ["truth", "bias", "mse", "mse_se", "mse_over_crlb", "coverage", "joint_coverage", "width"]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -37,8 +37,10 @@ class Assessment(Printable):
     Attributes:
         table: A row for each method, point and parameter.
         trials: A row for each method, point, parameter and simulated data set.
-        notes: Why a bound is missing, which data sets had no estimate, and which estimators are foreign.
-        prob: The probability of the intervals behind ``coverage`` and ``width``.
+        notes: Why a bound is missing, which data sets had no estimate, which estimators are foreign, and
+            which joint posteriors are not calibrated.
+        prob: The probability of the intervals behind ``coverage`` and ``width``, and of the regions in all
+            the parameters behind ``joint_coverage``, which only a posterior has.
     """
 
     table: pd.DataFrame
@@ -63,6 +65,12 @@ class Assessment(Printable):
         from ts_ppl.report import assessment_plots
 
         return assessment_plots.calibration(self.trials, parameters)
+
+    def plot_ranks(self, parameters: Sequence[str] | None = None) -> "Figure":
+        """Histograms of the truth's rank among the draws of each posterior. Over the prior they are flat."""
+        from ts_ppl.report import assessment_plots
+
+        return assessment_plots.ranks(self.trials, parameters)
 
     def _printout(self) -> Printout:
         repeats = f"{self.trials['repeat'].max() + 1:,} simulated data sets"
@@ -102,16 +110,17 @@ def _by_trial(bounds: Values, trials: pd.DataFrame) -> np.ndarray:
     return table.reindex(columns=trials["parameter"].unique()).to_numpy().T.ravel()
 
 
-def _summarise(trials: pd.DataFrame) -> pd.DataFrame:
+def _summarise(trials: pd.DataFrame, prob: float) -> pd.DataFrame:
     error = trials["estimate"] - trials["truth"]
     groups = trials.assign(
         error=error,
         squared=error**2,
         covered=trials["truth"].between(trials["low"], trials["high"]).astype(float).where(error.notna()),
+        joint=(trials["joint_level"] < prob).astype(float).where(trials["joint_level"].notna()),
         width=trials["high"] - trials["low"],
         failed=error.isna(),
     ).groupby(_KEYS, sort=False)
-    means = groups[["error", "squared", "crlb", "covered", "width", "flagged", "failed"]].mean()
+    means = groups[["error", "squared", "crlb", "covered", "joint", "width", "flagged", "failed"]].mean()
     truth = groups["truth"]
     columns = {
         "truth": truth.first().where(truth.min() == truth.max()),
@@ -122,8 +131,23 @@ def _summarise(trials: pd.DataFrame) -> pd.DataFrame:
         "crlb": means["crlb"],
         "mse_over_crlb": means["squared"] / means["crlb"].where(means["crlb"] > 0),
         "coverage": means["covered"],
+        "joint_coverage": means["joint"],
     }
     return pd.DataFrame(columns).join(means[["width", "flagged", "failed"]]).reset_index()
+
+
+def _joint_faults(trials: pd.DataFrame) -> Iterator[str]:
+    """Regions of one probability can cover rightly by accident, so those of every probability are checked."""
+    for label, rows in trials.drop_duplicates(["method", "repeat"]).groupby("method", sort=False):
+        levels = np.sort(rows["joint_level"].dropna())
+        gaps = np.abs((np.arange(len(levels)) + 0.5) / max(len(levels), 1) - levels)
+        # Kolmogorov's 0.1% limit, and a gap that matters.
+        if len(levels) and gaps.max() > max(1.95 / len(levels) ** 0.5, 0.05):
+            worst = gaps.argmax()
+            yield (
+                f"The joint posterior of {label!r} is off: its {levels[worst]:.0%} regions hold "
+                f"{(worst + 1) / len(levels):.0%} of the truths."
+            )
 
 
 def assess(
@@ -152,6 +176,7 @@ def assess(
     methods = {label: as_method(problem, label, e) for label, e in labelled(estimators).items()}
     if not methods:
         raise ValueError("estimators is empty. Give at least one, as in {'default': ts.train(problem)}.")
+    joint = {label: e for label, e in labelled(estimators).items() if getattr(e, "joint", None)}
     points = _points(problem, at)
     rows = repeats * len(points) * len(methods) * sum(problem.sites[name].size for name in problem.targets)
     require_memory(400 * rows, f"{rows:,} estimates", "Lower repeats, or name fewer points or targets.")
@@ -164,7 +189,7 @@ def assess(
     with progress("Assessing", repeats * len(points), "data sets") as bar:
         for i, (name, (point, held)) in enumerate(points.items()):
             rng = generator(seed, _STREAM, i)
-            truth, results = Experiment(problem, methods, repeats, prob).run(held, rng, bar)
+            truth, results = Experiment(problem, methods, repeats, prob, joint).run(held, rng, bar)
             try:
                 bounds = _bounds(problem, point, truth, rng)
             except ModelError as error:
@@ -180,4 +205,5 @@ def assess(
                 f"{label!r} gave no estimate for {share:.1%} of the data sets; its figures omit them."
             )
             warnings.warn(notes[-1], ReliabilityWarning, stacklevel=2)
-    return Assessment(_summarise(trials), trials, list(dict.fromkeys(notes)), prob)
+    notes += _joint_faults(trials[trials["point"] == "prior"])
+    return Assessment(_summarise(trials, prob), trials, list(dict.fromkeys(notes)), prob)

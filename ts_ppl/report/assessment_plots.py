@@ -7,23 +7,16 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 from matplotlib.figure import Figure
+from matplotlib.patches import Patch
+from scipy.stats import binom
 
-from ts_ppl.report.figures import GREY, INK, colours, grid, legend, plain
+from ts_ppl.report.figures import GREY, INK, chosen_entries, colours, grid, legend, plain
 
 _MAX_PANELS, _MAX_DOTS = 6, 2000
 
 
 def _chosen(trials: pd.DataFrame, wanted: Sequence[str] | None) -> list[str]:
-    """Entries by their name or by their site's."""
-    known = list(trials["parameter"].unique())
-    if wanted is None:
-        return known[:_MAX_PANELS]
-    matches = {
-        w: [n for n in known if n == w or n.startswith(f"{w}[")] for w in np.atleast_1d(wanted).tolist()
-    }
-    if not matches or not all(matches.values()):
-        raise ValueError(f"Cannot plot the parameters {list(matches)}. Choose from {known}.")
-    return [name for names in matches.values() for name in names]
+    return chosen_entries(list(trials["parameter"].unique()), wanted, _MAX_PANELS)
 
 
 def _scale(values: pd.Series) -> str:
@@ -112,3 +105,30 @@ def calibration(trials: pd.DataFrame, parameters: Sequence[str] | None) -> Figur
         panel.set(title=plain(title), xlabel="stated coverage", ylabel="actual minus stated")
         panel.axhline(0, color=GREY, linewidth=1, zorder=0)
     return plots.get_viz("figure")
+
+
+def ranks(trials: pd.DataFrame, parameters: Sequence[str] | None) -> Figure:
+    trials = trials.dropna(subset="rank")
+    if trials.empty:
+        raise ValueError("Ranks need draws. Assess an estimator from ts.train(joint=True), or ts.posterior.")
+    names, palette = _chosen(trials, parameters), colours(trials["method"].unique())
+    columns = min(len(names) + 1, 4)
+    lines = -(-(len(names) + 1) // columns)
+    figure, axes = grid(lines * len(palette), columns, height=2.4)
+    for panels, (method, colour) in zip(axes.reshape(len(palette), -1), palette.items(), strict=True):
+        rows = trials[trials["method"] == method]
+        series = [(name, "rank of the truth", rows["rank"][rows["parameter"] == name]) for name in names]
+        levels = rows.drop_duplicates(["point", "repeat"])["joint_level"]
+        series.append(("all together", "level of the joint region through the truth", levels))
+        for panel in panels:
+            panel.set_visible(False)
+        for panel, (title, label, values) in zip(panels, series, strict=False):
+            bins = int(np.clip(len(values) // 40, 4, 20))
+            panel.hist(values, bins, range=(0, 1), color=colour, alpha=0.75, rwidth=0.94)
+            panel.axhspan(
+                *binom.ppf([0.005, 0.995], len(values), 1 / bins), color=GREY, alpha=0.3, linewidth=0
+            )
+            panel.set(title=plain(f"{title}, {method}"), xlabel=label, xlim=(0, 1), visible=len(values) > 0)
+        panels[0].set_ylabel("data sets")
+    legend(figure, {"99% range if calibrated": Patch(color=GREY, alpha=0.3, linewidth=0)})
+    return figure

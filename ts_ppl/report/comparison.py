@@ -3,7 +3,7 @@
 import os
 import time
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -20,6 +20,7 @@ from ts_ppl.inference.importance import weighted
 from ts_ppl.inference.mle import mle
 from ts_ppl.inference.nuts import nuts
 from ts_ppl.model.problem import Problem
+from ts_ppl.model.requirements import is_only_simulated
 from ts_ppl.report import predictive, rendering
 from ts_ppl.report.outcomes import (
     MEDIAN,
@@ -29,6 +30,7 @@ from ts_ppl.report.outcomes import (
     WEIGHTED,
     Outcomes,
     best_posterior,
+    is_exact,
     is_posterior,
 )
 from ts_ppl.report.trials import DEFAULT_LABEL, labelled
@@ -38,6 +40,7 @@ from ts_ppl.two_stage import train
 
 if TYPE_CHECKING:
     import xarray as xr
+    from matplotlib.figure import Figure
 
 _BOUND, _CHECK = "CRLB", "Predictive check"
 _BUILT_IN = (WEIGHTED, MEDIAN, POSTERIOR, MLE, NUTS, _BOUND, _CHECK)
@@ -53,6 +56,7 @@ class Comparison(Outcomes):
         estimators: The amortised estimators, for reuse.
         bound: The Cramér-Rao bound at the posterior mean, if there is one.
         training_seconds: The time that the default estimator took to train, if one was trained.
+        joint: The posterior of each joint estimator.
         prob: The probability of the intervals from ``low`` to ``high``.
     """
 
@@ -76,7 +80,11 @@ class Comparison(Outcomes):
         if is_posterior(best) and self.check is None:
             tree = best.to_datatree(log_likelihood=log_likelihood, log_prior=log_prior)
         elif is_posterior(best):
-            export = Export(best.problem, None, best.samples, predictive.most_replicates(self.problem))
+            if not is_exact(best):
+                best.to_datatree(log_likelihood=log_likelihood, log_prior=log_prior)  # which refuses those
+            export = Export(
+                best.problem, best.shapes, None, best.samples, predictive.most_replicates(self.problem)
+            )
             tree = export.tree(log_likelihood, log_prior, predictive.replicates(best, export.picks[0]))
         # Plain arrays of floats and strings, so that the tree can be written to netCDF.
         axes = {axis: self.table[axis].unique().tolist() for axis in ("method", "parameter")}
@@ -88,6 +96,12 @@ class Comparison(Outcomes):
         dataset = xr.Dataset(wide, axes, {"verdict": self.verdict, "prob": self.prob})
         tree["comparison"] = dataset.rename(method="estimator")  # xarray's sel() takes method= itself
         return tree
+
+    def plot_pairs(self, parameters: Sequence[str] | None = None) -> "Figure":
+        """Draws of each joint estimator over those of the best posterior; by default of five parameters."""
+        from ts_ppl.report.pair_plot import pairs
+
+        return pairs(self, parameters)
 
     def save_html(self, path: str | os.PathLike[str], *, title: str | None = None) -> Path:
         """Write the report as one self-contained file, making its folder if need be. Returns the path."""
@@ -113,21 +127,32 @@ def compare(
 
     Args:
         problem: The model with its observed data.
-        estimators: Results of ``ts.train``, by label. By default one is trained; ``{}`` trains none.
+        estimators: Results of ``ts.train``, by label. By default one is trained; ``{}`` trains none. For a
+            model with no likelihood it is a joint one, whose posterior is refined to serve as the reference.
         prob: The probability of the intervals.
     """
     _require_data(problem)
     amortised, rng = {} if estimators is None else _checked(estimators), generator(seed)
     require_probability("prob", prob)
     with progress("Comparing", (2 if estimators is None else len(amortised)) + 6, "steps") as bar:
-        run = _Attempts(bar)
-        if estimators is None and (trained := run(DEFAULT_LABEL, train, problem, seed=seed)) is not None:
+        run, simulated = _Attempts(bar), is_only_simulated(problem)
+        if (
+            estimators is None
+            and (trained := run(DEFAULT_LABEL, train, problem, joint=simulated, seed=seed)) is not None
+        ):
             amortised = {DEFAULT_LABEL: trained}
         training_seconds = run.seconds.get(DEFAULT_LABEL)
         results = {label: run(label, _estimate, problem, estimator) for label, estimator in amortised.items()}
-        start = next((amortised[label] for label, result in results.items() if result is not None), None)
+        usable = [amortised[label] for label, result in results.items() if result is not None]
+        with warnings.catch_warnings(action="ignore", category=ReliabilityWarning):
+            joint = {
+                k: e.posterior(problem, seed=seed)
+                for k, e in amortised.items()
+                if e in usable and _is_joint(e)
+            }
+        start = max(usable, key=_is_joint, default=None)
         results[WEIGHTED] = results[MEDIAN] = run(WEIGHTED, weighted, problem, seed=rng.integers(2**62))
-        results[POSTERIOR] = run(POSTERIOR, posterior, problem, start, seed=rng.integers(2**62))
+        results[POSTERIOR] = run(POSTERIOR, _posterior, problem, start, seed=rng.integers(2**62))
         results[MLE] = run(MLE, mle, problem)
         results[NUTS] = run(NUTS, nuts, problem, seed=seed)
         results = {label: result for label, result in results.items() if result is not None}
@@ -141,7 +166,7 @@ def compare(
         else:
             run.skipped |= dict.fromkeys((_BOUND, _CHECK), "It needs a posterior.")
     return Comparison(
-        problem, results, run.seconds, run.skipped, amortised, bound, check, training_seconds, prob
+        problem, results, run.seconds, run.skipped, amortised, bound, check, training_seconds, prob, joint
     )
 
 
@@ -192,6 +217,18 @@ class _Attempts:
             self.seconds[label] = time.perf_counter() - start
             return result
         return None
+
+
+def _is_joint(estimator: Any) -> bool:
+    return getattr(estimator, "joint", None) is not None
+
+
+def _posterior(problem: Problem, estimator: Any, seed: Seed) -> Posterior:
+    if is_only_simulated(problem) and not _is_joint(estimator):
+        raise ModelError(
+            "With no likelihood, it refines a joint estimator. Give one from ts.train(joint=True)."
+        )
+    return posterior(problem, estimator, seed=seed)
 
 
 def _estimate(problem: Problem, estimator: Any) -> Any:

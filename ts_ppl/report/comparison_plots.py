@@ -19,7 +19,7 @@ from matplotlib.lines import Line2D
 from ts_ppl._core.labels import entry_names
 from ts_ppl.report.figures import GREY, INK, as_data_url, colours, grid, legend, plain
 from ts_ppl.report.outcomes import NUTS, Outcomes, is_posterior
-from ts_ppl.results.sample import target_shapes
+from ts_ppl.report.pair_plot import pairs
 
 _MOST_PANELS, _MOST_TRACES, _MOST_SITES = 12, 6, 4
 _WIDTH = 10.0  # inches, for three panels across the page
@@ -63,7 +63,7 @@ def _draws(posterior: Any, most: int) -> dict[str, np.ndarray]:
     sample = posterior.samples[0]
     flat = sample.values[sample.resampled(len(sample.weights) if sample.chains else 4000)]
     usable = np.flatnonzero(np.isfinite(flat).all(0) & (flat.min(0) < flat.max(0)))[:most]
-    names = entry_names(target_shapes(posterior.problem))
+    names = entry_names(posterior.shapes)
     return {names[i]: flat[:, i].reshape(max(sample.chains, 1), -1) for i in usable}
 
 
@@ -166,6 +166,8 @@ def images(outcomes: Outcomes) -> dict[str, str]:
             # ArviZ suggests other plots for discrete data, but a distribution function suits any.
             with warnings.catch_warnings(action="ignore", category=UserWarning):
                 urls["predictive"] = as_data_url(predictive(curves))
+        if outcomes.joint:
+            urls["pairs"] = as_data_url(pairs(outcomes))
         if chains:
             urls["traces"] = as_data_url(traces(chains))
     return urls

@@ -3,7 +3,7 @@
 import base64
 import io
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import matplotlib.pyplot as plt
@@ -22,6 +22,18 @@ def colours(labels: Iterable[str]) -> dict[str, str]:
 def plain(text: Any) -> str:
     """The user's text, kept from being read as a formula."""
     return str(text).replace("$", r"\$")
+
+
+def chosen_entries(known: list[str], wanted: Sequence[str] | None, most: int) -> list[str]:
+    """Entries by their name or by their site's; by default the first few."""
+    if wanted is None:
+        return known[:most]
+    matches = {
+        w: [n for n in known if n == w or n.startswith(f"{w}[")] for w in np.atleast_1d(wanted).tolist()
+    }
+    if not matches or not all(matches.values()):
+        raise ValueError(f"Cannot plot the parameters {list(matches)}. Choose from {known}.")
+    return [name for names in matches.values() for name in names]
 
 
 def grid(rows: int, columns: int, height: float = 3.0) -> tuple[Figure, np.ndarray]:

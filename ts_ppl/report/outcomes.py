@@ -8,11 +8,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from ts_ppl._core.labels import entry_names
 from ts_ppl.bounds import Bound
 from ts_ppl.model.problem import Problem
 from ts_ppl.report.predictive import PredictiveCheck
 from ts_ppl.results.display import parameter_table
 from ts_ppl.results.estimate import interval_ends
+from ts_ppl.results.posterior import Posterior
 
 WEIGHTED, MEDIAN, POSTERIOR, MLE, NUTS = "Weighted MMSE", "Weighted MMAE", "Posterior", "MLE", "NUTS"
 _COLUMNS = [
@@ -24,6 +26,7 @@ _DIAGNOSTICS = {
     "r_hat": "R-hat {:.3f}",
     "divergences": "{:.0f} divergences",
     "bfmi": "BFMI {:.2f}",
+    "coverage": "held-out 90% regions cover {:.0%}",
 }
 
 
@@ -40,6 +43,7 @@ class Outcomes:
     check: PredictiveCheck | None
     training_seconds: float | None
     prob: float
+    joint: dict[str, Posterior]
 
     @property
     def best(self) -> str:
@@ -82,6 +86,17 @@ class Outcomes:
 
 def is_posterior(result: Any) -> bool:
     return hasattr(result, "mmse")
+
+
+def is_exact(result: Any) -> bool:
+    return is_posterior(result) and result.method != "amortised"
+
+
+def equal_draws(posterior: Posterior) -> pd.DataFrame:
+    """4,000 of them in random order, with a column for each entry."""
+    sample = posterior.samples[0]
+    rows = np.random.default_rng(0).permutation(sample.resampled(4000))
+    return pd.DataFrame(sample.values[rows], columns=entry_names(posterior.shapes))
 
 
 def point_estimate(result: Any) -> dict[str, np.ndarray]:

@@ -13,6 +13,7 @@ from ts_ppl.inference.density import unwound
 from ts_ppl.model.problem import Problem
 from ts_ppl.model.program import Program
 from ts_ppl.model.requirements import simulation_refusals
+from ts_ppl.results.amortised import AmortisedPosterior
 from ts_ppl.results.posterior import Posterior
 from ts_ppl.simulation.chunking import joined
 from ts_ppl.simulation.sampler import Sampler
@@ -50,6 +51,9 @@ def latent_draws(posterior: Posterior, picks: np.ndarray | None = None) -> Value
     """The latent sites at the draws ``picks``; by default at equally weighted ones, in random order."""
     problem, sample, rng = posterior.problem, posterior.samples[0], np.random.default_rng(0)
     picks = rng.permutation(sample.resampled(_MOST_DRAWS)) if picks is None else picks
+    if isinstance(posterior, AmortisedPosterior):  # the sites that it leaves out will come from their priors
+        known = (site for site in problem.program.latents if site.name in posterior.shapes)
+        return {s.name: posterior.draws[s.name][picks].astype(int if s.discrete else float) for s in known}
     if all(site.name in problem.targets for site in problem.program.latents):
         return {site.name: posterior.draws[site.name][picks] for site in problem.program.latents}
     in_turns, keys = sample.likelihood.coordinates.in_turns, key_words(rng, len(picks))

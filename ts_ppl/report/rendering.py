@@ -9,7 +9,7 @@ import jinja2
 import numpy as np
 import pandas as pd
 
-from ts_ppl.report.outcomes import Outcomes
+from ts_ppl.report.outcomes import Outcomes, is_exact
 from ts_ppl.report.verdict import AGREES, DISAGREES, duration, findings, listing
 
 _TEXT_PARAMETERS, _CELL_PARAMETERS, _PAGE_PARAMETERS, _CARDS = 10, 20, 200, 4
@@ -131,6 +131,7 @@ def page(outcomes: Outcomes, title: str) -> str:
     masks = [np.broadcast_to(problem.observations[n].mask, y.shape) for n, y in problem.observed.items()]
     context: dict[str, Any] = _context(outcomes, _PAGE_PARAMETERS) | {
         "title": title,
+        "exact": is_exact(outcomes.results[outcomes.best]),
         "images": images(outcomes),
         "size": sum(int(mask.sum()) for mask in masks),
         "count": len(_varying(outcomes)),

@@ -15,7 +15,9 @@ from ts_ppl.bounds.regularity import parameters
 from ts_ppl.model.interventions import plain_argument
 from ts_ppl.model.problem import Problem
 from ts_ppl.report.outcomes import is_posterior, point_estimate
+from ts_ppl.report.ranks import NUM_DRAWS, truth_ranks
 from ts_ppl.results.estimate import interval_ends
+from ts_ppl.results.posterior import Posterior
 from ts_ppl.simulation import chunks
 from ts_ppl.simulation.chunking import joined
 
@@ -57,12 +59,16 @@ def as_method(problem: Problem, label: str, estimator: Any) -> BatchMethod:
 
 @dataclass(frozen=True)
 class Experiment:
-    """Methods by label, which all see the same ``repeats`` data sets and give ``prob`` intervals."""
+    """Methods by label, which all see the same ``repeats`` data sets and give ``prob`` intervals.
+
+    ``joint`` holds those estimators that also have a posterior.
+    """
 
     problem: Problem
     methods: dict[str, BatchMethod]
     repeats: int
     prob: float
+    joint: dict[str, Any]
 
     def run(self, held: Values, rng: np.random.Generator, bar: Any) -> tuple[Values, dict[str, pd.DataFrame]]:
         """The true targets and parameters, and each method's trials: a row per entry and data set.
@@ -88,7 +94,11 @@ class Experiment:
     def _trials(self, label: str, data: Any, truth: Values, rng: np.random.Generator) -> Values:
         """The columns of the trials, each (data sets, entries), for the sites that the method estimates."""
         with warnings.catch_warnings(action="ignore", category=ReliabilityWarning):  # they are counted
-            result = self.methods[label](data)
+            posterior = result = self.methods[label](data)
+            if label in self.joint:
+                posterior = self.joint[label].posterior_many(
+                    data, num_draws=NUM_DRAWS, seed=rng.spawn(1)[0].integers(2**62)
+                )
         point = point_estimate(result)
         shapes = {name: values.shape[1:] for name, values in truth.items() if name in point}
         if not shapes or any(np.shape(point[name]) != truth[name].shape for name in shapes):
@@ -105,6 +115,9 @@ class Experiment:
         edges = np.concatenate([[0], _LEVELS, [1]])
         doubtful = ~np.asarray(result.reliable) if is_posterior(result) else np.asarray(result.status) != "ok"
         low, high = ends(self.prob)
+        ranks, levels = np.full(true.shape, np.nan), np.full(len(true), np.nan)
+        if isinstance(posterior, Posterior):
+            ranks, levels = truth_ranks(posterior, true, shapes, rng.spawn(1)[0])
         return {
             "parameter": np.broadcast_to(np.array(entry_names(shapes), dtype=object), true.shape),
             "truth": true,
@@ -112,5 +125,7 @@ class Experiment:
             "low": low,
             "high": high,
             "level": rng.uniform(edges[misses], edges[misses + 1]),
+            "rank": ranks,
+            "joint_level": np.broadcast_to(levels[:, None], true.shape),
             "flagged": np.broadcast_to(doubtful[:, None], true.shape),
         }

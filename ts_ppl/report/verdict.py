@@ -4,12 +4,22 @@ from collections.abc import Iterable, Iterator
 from typing import Literal, NamedTuple
 
 from ts_ppl.model.requirements import posterior_method
-from ts_ppl.report.outcomes import MEDIAN, NUTS, POSTERIOR, Outcomes, doubt, is_posterior
+from ts_ppl.report.outcomes import (
+    MEDIAN,
+    NUTS,
+    POSTERIOR,
+    Outcomes,
+    doubt,
+    equal_draws,
+    is_exact,
+    is_posterior,
+)
 from ts_ppl.report.predictive import SERIAL
 
 Level = Literal["note", "good", "caution", "bad"]
 _LEVELS = ("note", "good", "caution", "bad")
 AGREES, DISAGREES = 0.3, 1.0  # in posterior standard deviations
+_MOST_CORRELATED = 64
 
 
 class Finding(NamedTuple):
@@ -20,7 +30,7 @@ class Finding(NamedTuple):
 
 def findings(outcomes: Outcomes) -> list[Finding]:
     """The gravest first."""
-    checks = _agreement, _modes, _exact_methods, _fit, _precision, _speed, _skipped
+    checks = _agreement, _joint, _modes, _exact_methods, _fit, _precision, _speed, _skipped
     every = [finding for check in checks for finding in check(outcomes)]
     return sorted(every, key=lambda finding: -_LEVELS.index(finding.level))
 
@@ -70,21 +80,56 @@ def _agreement(outcomes: Outcomes) -> Iterator[Finding]:
             continue
         parameter, distance = _worst(outcomes, label, outcomes.best)
         gap = f"{distance:.2f} posterior standard deviations from the {outcomes.best} mean"
-        exact = posterior_method(outcomes.problem)
+        exact, judge = posterior_method(outcomes.problem) or "ts.posterior", _judge(outcomes)
         if distance <= AGREES:
-            yield Finding(
-                "good", f"{label} agrees with the exact posterior.", f"No estimate is more than {gap}."
-            )
+            yield Finding("good", f"{label} agrees with {judge}.", f"No estimate is more than {gap}.")
         elif distance <= DISAGREES:
             detail = f"Its estimate of {parameter} is {gap}. For a final answer use {exact}."
-            yield Finding("caution", f"{label} is near the exact posterior, but not on it.", detail)
+            yield Finding("caution", f"{label} is near {judge}, but not on it.", detail)
         else:
             detail = f"Its estimate of {parameter} is {gap}. Use {exact}, or train on more simulations."
-            yield Finding("bad", f"{label} disagrees with the exact posterior.", detail)
+            yield Finding("bad", f"{label} disagrees with {judge}.", detail)
+
+
+def _judge(outcomes: Outcomes) -> str:
+    return "the exact posterior" if is_exact(outcomes.results[outcomes.best]) else "the refined posterior"
+
+
+def _joint(outcomes: Outcomes) -> Iterator[Finding]:
+    """Compares the widths of the posteriors, and their rank correlations."""
+    is_judged = outcomes.reference and not doubt(outcomes.results[outcomes.best])
+    for label, posterior in outcomes.joint.items():
+        if posterior.reason and not doubt(outcomes.results[label]):
+            yield Finding("bad", f"The joint posterior of {label} is not reliable here.", posterior.reason)
+        if not is_judged:
+            continue
+        own, exact = equal_draws(posterior).align(
+            equal_draws(outcomes.results[outcomes.best]), "inner", axis=1
+        )
+        widths = [table.quantile(0.9) - table.quantile(0.1) for table in (own, exact)]
+        if not len(varying := own.columns[(widths[0] > 0) & (widths[1] > 0)][:_MOST_CORRELATED]):
+            continue
+        ratios = (widths[0] / widths[1])[varying]
+        gap = (own[varying].rank().corr() - exact[varying].rank().corr()).abs().max(axis=None)
+        span = " to ".join(dict.fromkeys(f"{end:.2f}" for end in (ratios.min(), ratios.max())))
+        detail = f"Its intervals are {span} times as wide" + f", and its correlations within {gap:.2f}" * (
+            len(varying) > 1
+        )
+        if ratios.between(0.8, 1.25).all() and gap < 0.15:
+            yield Finding(
+                "good", f"The joint posterior of {label} has the shape of {_judge(outcomes)}.", f"{detail}."
+            )
+        else:
+            remedy = "Train on more simulations, or spend some near these data with num_simulations=."
+            yield Finding(
+                "caution",
+                f"The joint posterior of {label} differs in shape from {_judge(outcomes)}.",
+                f"{detail}. {remedy}",
+            )
 
 
 def _exact_methods(outcomes: Outcomes) -> Iterator[Finding]:
-    posteriors = {k: v for k, v in outcomes.results.items() if is_posterior(v) and k != MEDIAN}
+    posteriors = {k: v for k, v in outcomes.results.items() if is_exact(v) and k != MEDIAN}
     passed = [label for label, result in posteriors.items() if not doubt(result)]
     if not posteriors:
         detail = "No likelihood method could run. ts.assess measures an estimator on simulations instead."

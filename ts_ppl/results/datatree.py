@@ -10,11 +10,10 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from ts_ppl._core.labels import unflatten
+from ts_ppl._core.labels import Shapes, unflatten
 from ts_ppl.model.problem import Problem
-from ts_ppl.model.sites import Site
 from ts_ppl.results.pointwise import Terms, joined, observation_terms
-from ts_ppl.results.sample import Sample, target_shapes
+from ts_ppl.results.sample import Sample
 
 _MOST_DRAWS, _DRAWS_PER_ESS = 4000, 10
 _OBSERVATION = "_observation"  # ends the name of an axis that lists the entries that are observations
@@ -43,7 +42,8 @@ def _stacked(parts: dict[int, np.ndarray], labels: pd.Index | None, axis: int) -
 class Export:
     """Equally weighted draws of a posterior, at most ``most_draws`` of them, and what belongs to each."""
 
-    problem: Problem
+    problem: Problem  # or None, for an estimator's draws from bare data
+    shapes: Shapes
     labels: pd.Index | None
     samples: dict[int, Sample]
     most_draws: float = math.inf
@@ -81,13 +81,13 @@ class Export:
     def _variable(self, name: str) -> str:
         return _plain(name) + "_" * self._is_taken(name)
 
-    def _dims(self, site: Site, ndim: int) -> list[str]:
-        names = [plate or f"{site.name}_dim_{i}" for i, plate in enumerate(site.dims[:ndim])]
-        return [
-            _plain(name) + "_dim" * (self._is_taken(name) or name in self.problem.sites) for name in names
-        ]
+    def _dims(self, site: str, ndim: int) -> list[str]:
+        sites = self.problem.sites if self.problem else {}
+        plates = sites[site].dims[:ndim] if site in sites else [None] * ndim
+        names = [plate or f"{site}_dim_{i}" for i, plate in enumerate(plates)]
+        return [_plain(name) + "_dim" * (self._is_taken(name) or name in sites) for name in names]
 
-    def _drawn(self, parts: dict[int, np.ndarray], site: Site | None = None) -> tuple[list[str], np.ndarray]:
+    def _drawn(self, parts: dict[int, np.ndarray], site: str | None = None) -> tuple[list[str], np.ndarray]:
         chains = self._layout[0]
         array = _stacked({i: p.reshape(chains, -1, *p.shape[1:]) for i, p in parts.items()}, self.labels, 2)
         dims = self._dims(site, array.ndim - 2 - len(self._batch)) if site else []
@@ -97,22 +97,22 @@ class Export:
         self, log_likelihood: bool, log_prior: bool | None, replicates: Mapping[str, np.ndarray] | None = None
     ) -> xr.DataTree:
         """``replicates`` holds, by site, a simulated data set for each of one data set's ``picks``."""
-        problem, samples, picks, sites = self.problem, self.samples, self.picks, self.problem.sites
-        values = {row: unflatten(s.values[picks[row]], target_shapes(problem)) for row, s in samples.items()}
+        samples, picks = self.samples, self.picks
+        values = {row: unflatten(s.values[picks[row]], self.shapes) for row, s in samples.items()}
         groups: dict[str, dict[str, Any]] = {}
         groups["posterior"] = {
-            name: self._drawn({row: each[name] for row, each in values.items()}, sites[name])
-            for name in problem.targets
+            name: self._drawn({row: each[name] for row, each in values.items()}, name) for name in self.shapes
         }
+        data = {row: sample.observed() for row, sample in samples.items()}
         groups["observed_data"] = {
             name: (
-                self._batch + self._dims(sites[name], len(sites[name].shape)),
-                _stacked({row: sample.observed(name) for row, sample in samples.items()}, self.labels, 0),
+                self._batch + self._dims(name, first.ndim),
+                _stacked({row: each[name] for row, each in data.items()}, self.labels, 0),
             )
-            for name in problem.observed
+            for name, first in next(iter(data.values())).items()
         }
         groups["posterior_predictive"] = {
-            name: self._drawn({0: drawn}, sites[name]) for name, drawn in (replicates or {}).items()
+            name: self._drawn({0: drawn}, name) for name, drawn in (replicates or {}).items()
         }
         if all(sample.stats for sample in samples.values()):
             groups["sample_stats"] = {
@@ -137,7 +137,7 @@ class Export:
         """One data set's ``data``, without the entries that the log-likelihood leaves out."""
         for site in self.problem.program.of_kind("data"):
             name, dim = self._variable(site.name), _plain(site.name) + _OBSERVATION
-            if dim in terms.dims and (axes := self._dims(site, len(site.term_shape))):
+            if dim in terms.dims and (axes := self._dims(site.name, len(site.term_shape))):
                 where = np.unravel_index(terms[dim].to_numpy(), site.term_shape)
                 kept = data[name].isel(
                     {a: xr.DataArray(at, dims=dim) for a, at in zip(axes, where, strict=True)}
@@ -189,7 +189,7 @@ class Export:
     def _terms(self, name: str, by_row: dict[int, Terms]) -> xr.Dataset:
         if not all(terms.is_whole for terms in by_row.values()):
             return self._listed(name, by_row)
-        drawn = self._drawn({row: terms.values for row, terms in by_row.items()}, self.problem.sites[name])
+        drawn = self._drawn({row: terms.values for row, terms in by_row.items()}, name)
         return _dataset({self._variable(name): drawn}, self.labels)
 
     def _listed(self, name: str, by_row: dict[int, Terms]) -> xr.Dataset:

@@ -1,6 +1,8 @@
 """The estimate that minimises a loss averaged over weighted draws, by gradient steps."""
 
 import functools
+import math
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import jax
@@ -9,13 +11,13 @@ import numpy as np
 import optax
 from scipy.optimize import minimize
 
+from ts_ppl._core.domain import Domain
 from ts_ppl._core.errors import FitError
-from ts_ppl._core.labels import flatten, unflatten
+from ts_ppl._core.labels import Shapes, flatten, unflatten
 from ts_ppl._core.limits import require_count
 from ts_ppl._jax.tracing import Traced, trace
 from ts_ppl.losses import Loss
-from ts_ppl.model.problem import Problem
-from ts_ppl.results.sample import Sample, target_shapes
+from ts_ppl.results.sample import Sample
 
 
 class _ExpectedLoss(NamedTuple):
@@ -38,19 +40,20 @@ _gradient = jax.jit(jax.grad(_ExpectedLoss.__call__, 1))
 
 
 class Decision:
-    """A loss as it is now, traced for a problem's targets, to serve each data set of a batch."""
+    """A loss as it is now, traced for the sites in ``shapes``, to serve each data set of a batch."""
 
-    def __init__(self, problem: Problem, loss: Loss, batch_size: int | None, steps: int):
+    def __init__(
+        self, shapes: Shapes, domains: Mapping[str, Domain], loss: Loss, batch_size: int | None, steps: int
+    ):
         require_count("steps", steps, 1, 10**6)
         if batch_size is not None:
             require_count("batch_size", batch_size, 1, 2**26 // steps)
-        self.problem, self.batch_size, self.steps = problem, batch_size, steps
-        self.shapes = target_shapes(problem)
+        self.shapes, self.domains, self.batch_size, self.steps = shapes, domains, batch_size, steps
 
         def flat_loss(estimate: jax.Array, truth: jax.Array) -> jax.Array:
             return jnp.sum(loss(unflatten(estimate, self.shapes), unflatten(truth, self.shapes)))
 
-        flat = np.zeros(sum(problem.sites[name].size for name in self.shapes))
+        flat = np.zeros(sum(map(math.prod, shapes.values())))
         with jax.enable_x64(True):
             self.loss = trace(flat_loss, flat, flat)
 
@@ -77,7 +80,7 @@ class Decision:
                 "The expected loss falls without end. A loss must be least near estimate == truth."
             )
         sites = unflatten(estimate, self.shapes)
-        return flatten({name: self.problem.domain(name).project(sites[name]) for name in sites}, self.shapes)
+        return flatten({name: self.domains[name].project(sites[name]) for name in sites}, self.shapes)
 
 
 @functools.partial(jax.jit, static_argnames="steps")

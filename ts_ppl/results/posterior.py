@@ -1,5 +1,6 @@
-"""The Posterior that the likelihood methods return."""
+"""A posterior as weighted draws, with its estimates and tables."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,13 +10,14 @@ import numpy as np
 import pandas as pd
 
 from ts_ppl import losses
-from ts_ppl._core.labels import unflatten
+from ts_ppl._core.domain import Domain
+from ts_ppl._core.labels import Shapes, unflatten
 from ts_ppl._core.limits import require_probability
 from ts_ppl._core.seeds import Seed, generator
 from ts_ppl.model.problem import Problem
 from ts_ppl.results.display import Printable, Printout, parameter_table
 from ts_ppl.results.estimate import Intervals
-from ts_ppl.results.sample import Sample, target_shapes
+from ts_ppl.results.sample import Sample, target_domains, target_shapes
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -34,6 +36,15 @@ class Posterior(Printable):
     samples: dict[int, Sample]  # by position in the batch
     invalid: dict[int, str]
 
+    @property
+    def shapes(self) -> Shapes:
+        """Of the sites that are reported."""
+        return target_shapes(self.problem)
+
+    @property
+    def domains(self) -> dict[str, Domain]:
+        return target_domains(self.problem)
+
     def _each(self, read: Callable[[Sample], Any], missing: Any) -> Any:
         if self.labels is None:
             return read(self.samples[0])
@@ -42,8 +53,8 @@ class Posterior(Printable):
         )
 
     def _by_site(self, read: Callable[[Sample], np.ndarray], *leading: int) -> dict[str, np.ndarray]:
-        entries = sum(self.problem.sites[name].size for name in self.problem.targets)
-        return unflatten(self._each(read, np.full((*leading, entries), np.nan)), target_shapes(self.problem))
+        entries = sum(map(math.prod, self.shapes.values()))
+        return unflatten(self._each(read, np.full((*leading, entries), np.nan)), self.shapes)
 
     def _quantiles(self, *levels: float) -> list[dict[str, np.ndarray]]:
         stacked = self._by_site(lambda sample: sample.quantiles(list(levels)), len(levels))
@@ -92,7 +103,7 @@ class Posterior(Printable):
 
     @cached_property
     def method(self) -> Any:
-        """The method used: ``"weighted"`` or ``"NUTS"``; in a batch also ``"invalid"``."""
+        """The method used: ``"weighted"``, ``"NUTS"`` or ``"amortised"``; in a batch also ``"invalid"``."""
         return self._each(lambda sample: sample.method, "invalid")
 
     @cached_property
@@ -152,7 +163,7 @@ class Posterior(Printable):
             return self.mmse
         if isinstance(loss, losses.Quantile):
             return self.quantile(loss.level)
-        decision, rng = Decision(self.problem, loss, batch_size, steps), generator(seed)
+        decision, rng = Decision(self.shapes, self.domains, loss, batch_size, steps), generator(seed)
         return self._by_site(lambda sample: decision.best(sample, rng))
 
     def to_pandas(self, prob: float = 0.9) -> pd.DataFrame:
@@ -173,7 +184,7 @@ class Posterior(Printable):
         """
         from ts_ppl.results.datatree import Export
 
-        return Export(self.problem, self.labels, self.samples).tree(log_likelihood, log_prior)
+        return Export(self.problem, self.shapes, self.labels, self.samples).tree(log_likelihood, log_prior)
 
     def _heading(self) -> str:
         if self.labels is None:

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from ts_ppl._core.domain import nearest_turn
-from ts_ppl._core.labels import Shapes
+from ts_ppl._core.domain import Domain, nearest_turn
+from ts_ppl._core.labels import Shapes, flatten
 from ts_ppl.batching.batch import Group
 from ts_ppl.model.problem import Problem
 
@@ -55,9 +55,26 @@ def gathered_angles(values: np.ndarray, weights: np.ndarray, centres: Mapping[in
     return values
 
 
+def angle_centres(domains: Mapping[str, Domain], shapes: Shapes) -> dict[int, float]:
+    """For each entry that is an angle, the middle of its support."""
+    middles = {
+        name: np.broadcast_to((d.low + d.high) / 2 if (d := domains[name]).circular else np.nan, shape)
+        for name, shape in shapes.items()
+    }
+    return {i: centre for i, centre in enumerate(flatten(middles, shapes).tolist()) if not np.isnan(centre)}
+
+
+def target_domains(problem: Problem) -> dict[str, Domain]:
+    return {name: problem.domain(name) for name in problem.targets}
+
+
 def target_shapes(problem: Problem) -> Shapes:
     """The sites that a result reports, in the order of their entries."""
     return {name: problem.sites[name].shape for name in problem.targets}
+
+
+def with_holes(values: np.ndarray, mask: np.ndarray | bool) -> np.ndarray:
+    return values if np.all(mask) else np.where(mask, values, np.nan)
 
 
 class GroupLikelihood(Protocol):
@@ -148,10 +165,12 @@ class Sample:
             result[:, entry] = column[order[weights.take(order[:-1]).cumsum().searchsorted(levels - 1e-12)]]
         return result
 
-    def observed(self, name: str) -> np.ndarray:
-        """The data at one site, with NaN where they are masked."""
-        value, mask, *_ = self.likelihood.group.observation(name, self.member)
-        return value if mask.all() else np.where(mask, value, np.nan)
+    def observed(self) -> dict[str, np.ndarray]:
+        """The data by site, with NaN where they are masked."""
+        group = self.likelihood.group
+        return {
+            name: with_holes(*group.observation(name, self.member)[:2]) for name in group.problem.observed
+        }
 
     def log_likelihood(self, name: str, indices: np.ndarray) -> np.ndarray:
         """Of each observation at one site, at the draws with these indices: (draws, *observations)."""

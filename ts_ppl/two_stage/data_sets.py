@@ -58,6 +58,10 @@ def _step(values: int) -> int:
     return int(np.clip(_CHUNK_VALUES // values, 1, _CHUNK_SETS))
 
 
+def read_one(reader: Reader, data: Any) -> DataSets:
+    return DataSets(pd.RangeIndex(1), {site: values[None] for site, values in reader.one(data).items()}, {})
+
+
 def read_many(reader: Reader, data: Any) -> DataSets:
     """Any collection of data sets, with their shapes checked, but not yet their values."""
     if isinstance(data, Batch):

@@ -56,7 +56,9 @@ def _rows_have_roles(table: np.ndarray, parameters: np.ndarray) -> bool:
     return bool((np.abs(causes.T @ rows) > 5.5 * np.sqrt((causes**2).T @ rows**2) + 1e-9).any())
 
 
-def with_empirical_kind(block: Block, draws: Data, parameters: Shapes, curves: np.ndarray | None = None) -> Block:
+def with_empirical_kind(
+    block: Block, draws: Data, parameters: Shapes, curves: np.ndarray | None = None
+) -> Block:
     """``block`` with the kind that tests on ``draws`` of its sites and of the ``parameters`` suggest.
 
     ``curves`` are those of the rows' known conditions.

@@ -11,22 +11,28 @@ import pandas as pd
 
 from ts_ppl._core.errors import DataError, ModelError, ReliabilityWarning
 from ts_ppl._core.labels import entry_names
-from ts_ppl._core.seeds import Seed, entropy
+from ts_ppl._core.limits import require_count
+from ts_ppl._core.seeds import Seed, entropy, generator
 from ts_ppl._core.threads import single_blas
 from ts_ppl._jax.frozen import FrozenFunction
-from ts_ppl.batching.batch import warn_invalid
+from ts_ppl.batching.batch import Batch, warn_invalid
 from ts_ppl.losses import Loss
 from ts_ppl.model.problem import Problem
+from ts_ppl.results.amortised import AmortisedPosterior
 from ts_ppl.results.display import Printable, Printout
 from ts_ppl.results.estimate import Estimate
 from ts_ppl.simulation.runner import Runner
 from ts_ppl.storage.tree import UnstorableError
-from ts_ppl.two_stage.data_sets import DataSets, read_many
-from ts_ppl.two_stage.refinement import refined_stages
+from ts_ppl.two_stage.data_sets import read_many, read_one
+from ts_ppl.two_stage.joint.posterior import as_posterior, checked_draws, draw_many, require_joint
+from ts_ppl.two_stage.joint.rounds import Rounds
+from ts_ppl.two_stage.refinement import near_data, refined_stages, round_size
 from ts_ppl.two_stage.saving.registry import FORMAT
 from ts_ppl.two_stage.saving.user_code import with_code, without_code
 from ts_ppl.two_stage.sources import ModelSource, SimulationPlan
 from ts_ppl.two_stage.stages import TrainedStages
+
+_REFINED = "Refined Two-Stage"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -93,8 +99,7 @@ class Estimator(TrainedStages, Printable):
 
     def quietly(self, data: Any) -> Estimate:
         """``estimate`` without the warning."""
-        columns = {site: values[None] for site, values in self.reader.one(data).items()}
-        result = self._apply(DataSets(pd.RangeIndex(1), columns, {}), single=True)[0]
+        result = self._apply(read_one(self.reader, data), single=True)[0]
         if result.status == "invalid":
             raise DataError(result.reasons[0])
         return result
@@ -109,10 +114,10 @@ class Estimator(TrainedStages, Printable):
         sets = read_many(self.reader, data)
         result, excess = self._apply(sets, single=False)
         warn_invalid(
-            {i: why for i, why in result.reasons.items() if result.status[i] == "invalid"}, sets.labels
+            {i: why for i, why in result.reasons.items() if result.status[i] == "invalid"}, sets.labels, 3
         )
         atypical, expected = int((excess > 1).sum()), len(excess) * self.typicality.false_alarm
-        if excess.max() > 4 * max(expected, 1) or atypical > 3 * expected + 4 * expected**0.5:
+        if excess.max() > 4 * max(expected, 1) or _beyond_chance(atypical, expected):
             worst = int(excess.argmax())
             warnings.warn(
                 f"{atypical} of {len(excess)} data sets are atypical, "
@@ -123,23 +128,105 @@ class Estimator(TrainedStages, Printable):
             )
         return result
 
+    def posterior(
+        self,
+        data: Any,
+        *,
+        num_draws: int = 4000,
+        num_simulations: int = 0,
+        seed: Seed = 0,
+        executor: Any = None,
+        cache: str | PathLike[str] | None = None,
+    ) -> AmortisedPosterior:
+        """Draws from the joint posterior of one data set, for an estimator from ``ts.train(joint=True)``.
+
+        Args:
+            data: What ``estimate`` takes; a ``Problem`` if there are to be more simulations.
+            num_simulations: So many more are spent in rounds near these data. The estimator stays as it is.
+            executor, cache: For those simulations, as in ``ts.train``.
+        """
+        require_joint(self)
+        require_count("num_draws", num_draws, 2)
+        require_count("num_simulations", num_simulations, 0)
+        sets, count = read_one(self.reader, data), checked_draws(self, 1, num_draws)
+        if num_simulations:
+            source = self._source(data, "num_simulations=", seed, Runner.of(executor, cache, None))
+            with single_blas(), np.errstate(all="ignore"):
+                drawn = Rounds(self, source, sets).draws(num_simulations, count)
+        elif executor or cache:
+            raise ValueError("executor= and cache= serve further simulations. Give num_simulations= too.")
+        else:
+            drawn = draw_many(self, sets, count, generator(seed))
+        if drawn.invalid:
+            raise DataError(drawn.invalid[0])
+        if drawn.reasons:
+            warnings.warn(f"The result is not reliable. {drawn.reasons[0]}", ReliabilityWarning, stacklevel=2)
+        return as_posterior(self, drawn, data if isinstance(data, Problem) else None, sets, single=True)
+
+    def posterior_many(
+        self, data: Any, *, num_draws: int | None = None, seed: Seed = 0
+    ) -> AmortisedPosterior:
+        """``posterior`` for what ``estimate_many`` takes, with draws of shape (data sets, draws, ...).
+
+        By default each data set gets 1,000 draws, or down to 128 where those would fill over 256 MB.
+        """
+        require_joint(self)
+        sets = read_many(self.reader, data)
+        drawn = draw_many(self, sets, checked_draws(self, len(sets.labels), num_draws), generator(seed))
+        warn_invalid(drawn.invalid, sets.labels, stacklevel=3)
+        if _beyond_chance(len(drawn.reasons), len(sets.labels) * self.typicality.false_alarm):
+            first = min(drawn.reasons)
+            warnings.warn(
+                f"{len(drawn.reasons)} of {len(sets.labels)} results are not reliable. "
+                f"The first is {sets.labels[first : first + 1].tolist()[0]!r}. {drawn.reasons[first]}",
+                ReliabilityWarning,
+                stacklevel=2,
+            )
+        return as_posterior(
+            self, drawn, data.problem if isinstance(data, Batch) else None, sets, single=False
+        )
+
+    def usual_simulations(self, problem: Problem) -> int:
+        """How many simulations ``ts.posterior`` and ``refine`` spend near these data by default."""
+        source = self._source(problem, "usual_simulations", 0, Runner())
+        return 2 * round_size(source, near_data(self, source)[0])
+
+    def _source(self, problem: Any, purpose: str, seed: Seed, runner: Runner) -> ModelSource:
+        if not isinstance(problem, Problem):
+            raise TypeError(
+                f"{purpose} simulates the model, so it takes model.bind(...), not {type(problem).__name__}."
+            )
+        return ModelSource(problem, SimulationPlan(entropy(seed), sizes=self.reader.sizes, runner=runner))
+
     def refine(
-        self, problem: Problem, *, seed: Seed = 0, num_simulations: int | None = None, executor: Any = None
+        self,
+        problem: Problem,
+        *,
+        seed: Seed = 0,
+        num_simulations: int | None = None,
+        executor: Any = None,
+        cache: str | PathLike[str] | None = None,
     ) -> Estimate:
         """Estimate for one data set after rounds of simulation near it. It needs no likelihood.
 
         ``num_simulations`` is the number in each round. The intervals are calibrated on the last round.
-        ``executor`` runs the simulations, as in ``ts.train``.
+        A joint estimator spends twice that number in the rounds of ``posterior``, and minimises its loss over
+        the draws. ``executor`` and ``cache`` serve the simulations, as in ``ts.train``.
         """
-        if not isinstance(problem, Problem):
-            raise TypeError(
-                f"refine simulates the model, so it takes model.bind(...), not {type(problem).__name__}."
-            )
-        start = self.quietly(problem)
-        plan = SimulationPlan(entropy(seed), sizes=self.reader.sizes, runner=Runner.of(executor, None, None))
-        with single_blas():
-            local = refined_stages(self._stages(), ModelSource(problem, plan), start, num_simulations)
-        return replace(Estimator.of(local).estimate(problem), method="Refined Two-Stage")
+        source = self._source(problem, "refine", seed, Runner.of(executor, cache, None))
+        start, stages = self.quietly(problem), self._stages()
+        if self.joint is None:
+            with single_blas():
+                local = refined_stages(stages, source, start, num_simulations)
+            return replace(Estimator.of(local).estimate(problem), method=_REFINED)
+        if num_simulations is not None:
+            require_count("num_simulations", num_simulations, 200)
+        total = 2 * num_simulations if num_simulations else self.usual_simulations(problem)
+        fit = self.posterior(
+            problem, num_draws=20_000, num_simulations=total, seed=seed, executor=executor, cache=cache
+        )
+        status, reasons = ("ok", {}) if fit.reliable else ("atypical", {0: fit.reason})
+        return Estimate(fit.minimize(self.loss), fit.sd, status, _REFINED, fit.interval, None, reasons)
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write the estimator to one file, which ``ts.load`` reads. If that fails, an older file stays.
@@ -167,11 +254,16 @@ class Estimator(TrainedStages, Printable):
             "first stage": self.first_stage.description,
             "second stage": self.rule.description,
             **{local.description: local.rule.description for local in self.local_fits},
+            **({"joint posterior": self.joint.description} if self.joint else {}),
             "objective": f"{record['risk']} risk, {loss} loss",
             "training": f"{record['simulations']:,} simulations{dropped}, {record['seconds']:.1f} s",
             "atypical": f"flags about {self.typicality.false_alarm:.1%} of the model's own data",
         }
         return Printout("Two-Stage estimator", self.validation, facts, "Errors on held-out simulations", 3)
+
+
+def _beyond_chance(count: int, expected: float) -> bool:
+    return bool(count > 3 * expected + 4 * expected**0.5)
 
 
 def load(

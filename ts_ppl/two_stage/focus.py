@@ -35,9 +35,12 @@ _LEAST_GAIN, _PLENTY = 0.04, 0.02
 
 
 def with_local_fits(
-    stages: TrainedStages, task: Task, collector: Collector
+    stages: TrainedStages, task: Task, collector: Collector, kept: list[Task]
 ) -> tuple[TrainedStages, list[Collector]]:
-    """``stages``, as fitted to ``task``, with the local fits that help; and what simulated for them."""
+    """``stages``, as fitted to ``task``, with the local fits that help; and what simulated for them.
+
+    Each local fit's task is added to ``kept``.
+    """
     source = collector.source
     assert source.problem is not None
     logs = Domain(task.low, task.high).to_real(task.held_out.targets)
@@ -56,13 +59,13 @@ def with_local_fits(
     # A region in which simulation or fitting fails is left to the wider fits, and to their own checks.
     if ordinary := _ordinary_window(steering, collector, is_poor):
         with suppress(FitError, ModelError, np.linalg.LinAlgError):
-            stages = _with_fit(stages, task, steering, ordinary, "at ordinary magnitudes")
+            stages = _with_fit(stages, task, steering, (ordinary, "at ordinary magnitudes"), kept)
     if observed and not any(tally.matches(observed)[0] for tally in stages.tallies):
         with suppress(FitError, ModelError, np.linalg.LinAlgError):
             window, examples = steering.search(observed, ordinary, min(_SEARCH, budget // 8))
             trial = _task(task, examples)
             if is_vague or _gains(corrected(Rule((fit_pilot(trial),)), trial)[0], stages, trial.held_out):
-                stages = _with_fit(stages, task, steering, window, "near the bound data")
+                stages = _with_fit(stages, task, steering, (window, "near the bound data"), kept)
         for last in steering.collectors[-1:]:
             last.warn()  # failures that are rare in the prior can be common near the data
     return stages, steering.collectors
@@ -145,8 +148,9 @@ def _gains(rule: Rule, stages: TrainedStages, held_out: Examples) -> bool:
 
 
 def _with_fit(
-    stages: TrainedStages, task: Task, steering: Steering, window: Window, where: str
+    stages: TrainedStages, task: Task, steering: Steering, region: tuple[Window, str], kept: list[Task]
 ) -> TrainedStages:
+    window, where = region
     budget = Collector(steering.source, steering.first_stage).affordable
     first, most = min(_LINEAR, budget // 2), min(_NETWORK, budget // 2)
     collector = steering.collector(window, most)
@@ -173,5 +177,6 @@ def _with_fit(
         return stages
     fit = SecondStageFit(rule, tasks[-1], stages.support)
     local = calibrate(fit, collector, stages.reader, stages.typicality.false_alarm)
+    kept.append(tasks[-1])
     added = LocalFit(where, locator, rule, local.calibration, local.typicality)
     return replace(stages, local_fits=(*stages.local_fits, added))

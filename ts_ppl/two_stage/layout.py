@@ -287,7 +287,7 @@ def _pulled_in(values: np.ndarray) -> np.ndarray:
 
 
 def recorded_blocks(sample: Data, data: Data) -> tuple[list[Block], dict[str, Domain]]:
-    """Supports inferred from recorded ``data``, and blocks from a ``sample`` of them with their parameters."""
+    """Supports inferred from recorded ``data``, and blocks from a ``sample`` of the pairs."""
     shapes, domains = (
         {name: values.shape[1:] for name, values in data.items()},
         empirical_domains(sample, data),

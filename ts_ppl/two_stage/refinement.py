@@ -8,9 +8,10 @@ from ts_ppl._core.limits import require_count, require_memory
 from ts_ppl._core.seeds import generator
 from ts_ppl.model.resizing import sample_size
 from ts_ppl.regressors.automatic import fit_automatically
-from ts_ppl.regressors.base import Task
+from ts_ppl.regressors.base import Inputs, Task
 from ts_ppl.results.estimate import Estimate
-from ts_ppl.two_stage.examples import Collector, hold_out
+from ts_ppl.two_stage.examples import Collector, hold_out, require_summary
+from ts_ppl.two_stage.first_stage import FirstStage
 from ts_ppl.two_stage.sources import ModelSource
 from ts_ppl.two_stage.stages import SecondStageFit, TrainedStages, calibrate
 from ts_ppl.two_stage.support import Support
@@ -32,10 +33,11 @@ def _first_window(support: Support, start: Estimate, steering: Steering) -> Wind
     return Window.around(free.mean(0), SEARCH_WIDTH * (free - free.mean(0)))
 
 
-def refined_stages(
-    stages: TrainedStages, source: ModelSource, start: Estimate, count: int | None
-) -> TrainedStages:
-    """``stages`` retrained near ``start``, their estimate for the source's data, in rounds of ``count``."""
+def near_data(stages: TrainedStages, source: ModelSource) -> tuple[FirstStage, Inputs]:
+    """The first stage at the size of the source's data, and their summaries.
+
+    The source gets the estimator's targets, and any cache is checked.
+    """
     support, problem, plan = stages.support, source.problem, source.plan
     first_stage = stages.first_stage.at(sample_size(problem)) if plan.sizes else stages.first_stage
     if missing := support.shapes.keys() - problem.sites.keys():
@@ -43,19 +45,35 @@ def refined_stages(
             f"The estimator's parameter {min(missing)!r} is no site of this model. "
             "Use the model that made it."
         )
+    source.shapes = support.shapes
+    if plan.runner.cache:
+        source.claim(plan.runner.cache)
+        require_summary(plan.runner.cache, source, first_stage)
+    data = {site: values[None] for site, values in stages.reader.one(problem).items()}
+    return first_stage, first_stage.encode(first_stage.summarise(data))
+
+
+def round_size(source: ModelSource, first_stage: FirstStage) -> int:
+    """The default number of simulations in a round."""
+    return min(12_288, Collector(source, first_stage).affordable // 4)
+
+
+def refined_stages(
+    stages: TrainedStages, source: ModelSource, start: Estimate, count: int | None
+) -> TrainedStages:
+    """``stages`` retrained near ``start``, their estimate for the source's data, in rounds of ``count``."""
+    support, problem, plan = stages.support, source.problem, source.plan
+    first_stage, observed = near_data(stages, source)
     if not (names := steerable(problem, list(support.shapes))):
         raise ModelError(
             f"refine needs a continuous latent site to steer, not an angle, and {list(support.shapes)} "
             "has none. Use estimate."
         )
-    data = {site: values[None] for site, values in stages.reader.one(problem).items()}
-    observed = first_stage.encode(first_stage.summarise(data))
-    count = count or min(12_288, Collector(source, first_stage).affordable // 4)
+    count = count or round_size(source, first_stage)
     require_count("num_simulations", count, 200)
     width = sum(part.shape[1] for part in observed) + 4 * sum(problem.sites[name].size for name in names)
     require_memory(24 * count * float(width), f"Rounds of {count:,} simulations", "Lower num_simulations.")
 
-    source.shapes = support.shapes
     steering = Steering(source, first_stage, names)
     window = steering.search(observed, _first_window(support, start, steering), min(count, 4096))[0]
     collector = steering.collector(window, count)

@@ -48,6 +48,7 @@ class SimulationPlan:
         repeats: This many consecutive pairs share their parameters.
         sizes: The range of sample sizes, if they vary.
         limit: The most pairs that will be used, if the user has said.
+        indicators: Discrete latent sites that all rows share join the default targets.
     """
 
     seed: int
@@ -56,9 +57,10 @@ class SimulationPlan:
     sizes: Sizes | None = None
     limit: int | None = None
     runner: Runner = field(default_factory=Runner)
+    indicators: bool = False
 
 
-def training_targets(problem: Problem, any_size: bool = False) -> tuple[str, ...]:
+def training_targets(problem: Problem, any_size: bool = False, indicators: bool = False) -> tuple[str, ...]:
     """The problem's targets, less per-row latent sites, which are nuisance unless the user names them."""
     derived = [s.name for s in problem.program.of_kind("deterministic") if s.name in problem.targets]
     from_data = {
@@ -74,6 +76,10 @@ def training_targets(problem: Problem, any_size: bool = False) -> tuple[str, ...
             )
         return problem.targets
     usable = [name for name in problem.targets if name not in from_data]
+    if indicators:
+        by_row = {site.name for site in local_sites(problem.program)}
+        discrete = (site for site in problem.program.latents if site.discrete and site.size <= 32)
+        usable += [site.name for site in discrete if site.name not in by_row and site.name not in usable]
     # With few rows the data are read whole, so their latent values come at no cost.
     few = not any_size and all(problem.sites[name].size <= 32 for name in problem.data_sites)
     local = {site.name for site in local_sites(problem.program) if not few or site.size > 32}
@@ -195,7 +201,7 @@ class ModelSource(Source):
         require_simulation(problem)
         _require_proposal(plan.proposal, problem)
         self.problem, self.plan = problem, plan
-        targets = training_targets(problem, any_size=plan.sizes is not None)
+        targets = training_targets(problem, plan.sizes is not None, plan.indicators)
         self.shapes = {name: problem.sites[name].shape for name in targets}
         self.data_shapes = {name: problem.sites[name].shape for name in problem.data_sites}
         self.data_domains = {name: problem.domain(name) for name in problem.data_sites}

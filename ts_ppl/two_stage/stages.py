@@ -23,6 +23,7 @@ from ts_ppl.two_stage.calibration import Calibration, Predictions
 from ts_ppl.two_stage.data_sets import DataSets
 from ts_ppl.two_stage.examples import Collector
 from ts_ppl.two_stage.first_stage import FirstStage
+from ts_ppl.two_stage.joint_fit import JointFit
 from ts_ppl.two_stage.local_fit import LocalFit, Tally, is_inside
 from ts_ppl.two_stage.reader import Reader
 from ts_ppl.two_stage.support import Support
@@ -128,6 +129,7 @@ class TrainedStages:
     probes: Probes | None = None
     local_fits: tuple[LocalFit, ...] = ()
     tallies: tuple[Tally, ...] = ()
+    joint: JointFit | None = None
 
     def judge(self, inputs: Inputs) -> _Verdict:
         """The guesses for finite summaries, and how atypical those are."""
@@ -183,13 +185,13 @@ class TrainedStages:
         )
         with progress("Estimating", count, "data sets") as bar, np.errstate(all="ignore"), single_blas():
             # The first stage may trace the user's model, which only one thread at a time can do.
-            chunks = self._summarise(sets, answers.invalid)
+            chunks = self.summaries(sets, answers.invalid)
             while some := list(islice(chunks, _CHUNKS_AT_ONCE)):
                 in_threads(lambda chunk: self._regress(chunk, answers), some)
                 bar.update(sum(len(rows) for rows, _ in some))
         return self._as_estimate(answers, None if single else sets.labels), answers.excess
 
-    def _summarise(self, sets: DataSets, invalid: dict[int, str]) -> Iterator[_Summaries]:
+    def summaries(self, sets: DataSets, invalid: dict[int, str]) -> Iterator[_Summaries]:
         """The usable data sets' summaries, a few megabytes at a time. Adds the others to ``invalid``."""
         for stacks in sets.chunks():
             positions, summaries = [], []
@@ -208,14 +210,24 @@ class TrainedStages:
                 by_part = zip(*summaries, strict=True)
                 yield np.concatenate(positions), [np.concatenate(arrays) for arrays in by_part]
 
-    def _regress(self, chunk: _Summaries, answers: _Answers) -> None:
-        """Fills in the chunk's rows of ``answers``, with each point inside the support."""
+    def summarised(self, sets: DataSets, invalid: dict[int, str]) -> Iterator[tuple[np.ndarray, Inputs]]:
+        """The positions of the usable data sets, and what a second stage sees of them."""
+        self._verify_functions()
+        encoded = (self._encoded(chunk, invalid) for chunk in self.summaries(sets, invalid))
+        return ((rows, inputs) for rows, inputs in encoded if len(rows))
+
+    def _encoded(self, chunk: _Summaries, invalid: dict[int, str]) -> tuple[np.ndarray, Inputs]:
         rows, inputs = chunk[0], self.first_stage.encode(chunk[1])
         if not (finite := inputs.finite()).all():
             site = next(iter(self.reader.shapes))
             why = f"The summary of site {site!r} is not finite. Rescale the data, or check the summary."
-            answers.invalid.update(dict.fromkeys(rows[~finite].tolist(), why))
+            invalid.update(dict.fromkeys(rows[~finite].tolist(), why))
             rows, inputs = rows[finite], inputs.take(finite)
+        return rows, inputs
+
+    def _regress(self, chunk: _Summaries, answers: _Answers) -> None:
+        """Fills in the chunk's rows of ``answers``, with each point inside the support."""
+        rows, inputs = self._encoded(chunk, answers.invalid)
         if len(rows):
             guess, answers.excess[rows], reasons, answers.fit[rows] = self.judge(inputs)
             answers.atypical.update({int(rows[i]): why for i, why in reasons.items()})

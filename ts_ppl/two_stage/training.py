@@ -3,7 +3,9 @@
 import os
 import time
 from collections.abc import Mapping
+from copy import copy
 from dataclasses import replace
+from itertools import chain
 from typing import Any, Literal
 
 import numpy as np
@@ -33,6 +35,7 @@ from ts_ppl.two_stage.examples import (
 )
 from ts_ppl.two_stage.first_stage import FirstStage
 from ts_ppl.two_stage.focus import with_local_fits
+from ts_ppl.two_stage.joint.learning import MOST_EXAMPLES, fit_joint, require_few_entries
 from ts_ppl.two_stage.minimax import bayes_draws, fit_minimax
 from ts_ppl.two_stage.reader import Reader
 from ts_ppl.two_stage.sizes import SizedSource, checked_sizes
@@ -50,6 +53,7 @@ _HELD, _HELD_DRAWS = 50_000 + 2**13, 2048
 def train(
     source: Problem | Simulations,
     *,
+    joint: bool = False,
     summary: Any = None,
     regressor: Any = None,
     loss: str | Loss = "squared",
@@ -72,6 +76,7 @@ def train(
 
     Args:
         source: A ``Problem`` to simulate, or recorded ``Simulations`` where there is no model.
+        joint: Also learn the joint posterior, for ``estimator.posterior``.
         summary: The first stage: an object from ``ts.summaries``, a function of one data set, or a list of
             these. None chooses from the model's structure.
         regressor: The second stage: an object from ``ts.regressors`` or a scikit-learn regressor. None fits a
@@ -100,6 +105,8 @@ def train(
     started = time.perf_counter()
     loss, regressor = resolve(loss), as_regressor(regressor)
     require_choice("risk", risk, ("bayes", "minimax", "relative minimax"))
+    if not isinstance(joint, bool | np.bool_):
+        raise TypeError(f"joint= takes True or False, not {joint!r}.")
     require_probability("false_alarm", false_alarm)
     if repeats is not None:
         require_count("repeats", repeats)
@@ -116,12 +123,14 @@ def train(
         # Repeats serve the constraints. The Bayes rule underneath learns more from distinct draws.
         draws, each = bayes_draws(minimax), 1
     runner = Runner.of(executor, cache, chunk_size)
-    plan = SimulationPlan(entropy(seed), proposal or {}, each, sizes, draws and draws * each, runner)
+    plan = SimulationPlan(entropy(seed), proposal or {}, each, sizes, draws and draws * each, runner, joint)
 
     with single_blas(), np.errstate(all="ignore"):  # the result is checked instead
         # 1. Simulate. Pairs are drawn on demand, since the regression decides how many it needs.
         pairs = _pairs(source, simulations, plan)
         check_loss(loss, pairs.shapes)
+        if joint:
+            require_few_entries(pairs)
 
         # 2. Summarise.
         context = pairs.context()
@@ -134,7 +143,8 @@ def train(
         collector = Collector(pairs, first_stage, weight)
 
         # 3. Regress.
-        fit, collectors = _regress(collector, regressor, loss, stream=not minimax), [collector]
+        fit, collectors = _regress(collector, regressor, loss, not minimax, joint), [collector]
+        regions = [_held_examples(collector, fit.task)] if joint else []
         if minimax:
             rule, further = fit_minimax(minimax, fit.rule, fit.task, regressor, collector)
             fit, collectors = fit._replace(rule=rule), [collector, *further]
@@ -148,8 +158,13 @@ def train(
         # 5. Where the choices are left open, fit again in the regions that one fit serves badly.
         chosen = regressor, num_simulations, minimax, weight, proposal or None, pairs.available
         if all(option is None for option in chosen) and each == 1:
-            stages, further = with_local_fits(stages, fit.task, collector)
+            stages, further = with_local_fits(stages, fit.task, collector, local_tasks := list[Task]())
             collectors += further
+            regions += [(task.training, task.held_out) for task in local_tasks]
+
+        # 6. Learn the density of the parameters given the same summaries.
+        if joint:
+            stages = replace(stages, joint=fit_joint(pairs, regions))
 
     targets = pairs.problem.targets if pairs.problem else ()
     record = {
@@ -195,10 +210,20 @@ def _pairs(source: Any, simulations: Simulations | None, plan: SimulationPlan) -
     return SizedSource(pairs, plan.sizes) if plan.sizes else pairs
 
 
-def _regress(collector: Collector, regressor: Regressor | None, loss: Loss, stream: bool) -> SecondStageFit:
+def _held_examples(collector: Collector, task: Task) -> tuple[Examples, Examples]:
+    """The task's own, unless the collector holds more."""
+    if len(collector.targets) <= len(task.training) + len(task.held_out) + collector.dropped:
+        return task.training, task.held_out
+    return hold_out(copy(collector).examples(len(collector.targets)), collector.repeats)
+
+
+def _regress(
+    collector: Collector, regressor: Regressor | None, loss: Loss, stream: bool, joint: bool
+) -> SecondStageFit:
     """The rule of least average risk.
 
-    With ``stream``, a linear rule holds only the first simulations, and sees the rest once.
+    With ``stream``, a linear rule holds only the first simulations, and sees the rest once. A ``joint``
+    posterior needs them again, so then the collector holds more.
     """
     source, repeats = collector.source, collector.repeats
     linear_count, network_count = _counts(collector)
@@ -206,7 +231,8 @@ def _regress(collector: Collector, regressor: Regressor | None, loss: Loss, stre
     count = linear_count if starts_linear else network_count
     stream = stream and starts_linear and count <= MOST_STREAMED
     most_held = max(_HELD // repeats, _HELD_DRAWS) * repeats if stream else count
-    examples = collector.examples(min(count, most_held))
+    held = collector.examples(min(count, max(most_held, joint * MOST_EXAMPLES // repeats * repeats)))
+    examples, later = held.take(slice(most_held)), held.take(slice(most_held, None))
     support = Support.fit(source.shapes, *source.supports(), examples.targets)
     loss = freeze_loss(loss, examples.targets, source.shapes)
     tasks: list[Task] = []
@@ -216,7 +242,9 @@ def _regress(collector: Collector, regressor: Regressor | None, loss: Loss, stre
         tasks.append(Task(*parts, source.shapes, support.low, support.high, loss, source.plan.seed, repeats))
         return tasks[-1]
 
-    task = replace(task_for(examples), rest=(lambda: collector.rest(count)) if stream else None)
+    task = replace(
+        task_for(examples), rest=(lambda: chain(later.blocks(), collector.rest(count))) if stream else None
+    )
     if regressor is None:
         rule = fit_automatically(task, lambda: task_for(collector.examples(network_count)))
     else:

@@ -9,7 +9,6 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy.special import logsumexp, softmax
 
-from ts_ppl._core.arrays import padded_rows
 from ts_ppl._core.errors import ModelError
 from ts_ppl._core.labels import flatten, unflatten
 from ts_ppl._core.seeds import entropy, generator
@@ -27,7 +26,7 @@ from ts_ppl.two_stage.sources import Source
 
 # A window's width in posterior standard deviations: while searching, and for the final fit.
 SEARCH_WIDTH, FINAL_WIDTH = 3.0, 6.0
-_MOST_ROUNDS, _BATCH = 10, 4096
+_MOST_ROUNDS, _BATCH, _MOST_POOLED = 10, 4096, 2**19
 _LOG_RANGE = 700.0  # of double precision
 _LEAST_DRAWS = 512  # a source may be asked for its sample
 
@@ -110,19 +109,12 @@ class Steering:
 
     def free(self, values: dict[str, np.ndarray]) -> np.ndarray:
         """Unconstrained coordinates, which are not finite for a value that has rounded onto a bound."""
-        count = len(values[self.names[0]])
-        batches = (padded_rows(start, count, _BATCH) for start in range(0, count, _BATCH))
-        parts = [
-            to_free(self.problem, self.names, {n: values[n][rows] for n in self.names}) for rows in batches
-        ]
-        return np.concatenate(parts)[:count]
+        return to_free(self.problem, self.names, values)
 
     def _from_free(self, free: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The sites' values side by side, and the log prior."""
-        batches = (padded_rows(start, len(free), _BATCH) for start in range(0, len(free), _BATCH))
-        values, log_prior = zip(*(from_free(self.problem, self.names, free[r]) for r in batches), strict=True)
-        flat = [flatten(part, {name: self.shapes[name] for name in self.names}) for part in values]
-        return np.concatenate(flat)[: len(free)], np.concatenate(log_prior)[: len(free)]
+        values, log_prior = from_free(self.problem, self.names, free)
+        return flatten(values, {name: self.shapes[name] for name in self.names}), log_prior
 
     def _weighted(self, window: Window, proposal: Window, count: int) -> tuple[np.ndarray, ...]:
         """A pool from the prior, ``proposal`` and a wider one; its values; and its log weights."""
@@ -148,6 +140,11 @@ class Steering:
             mean = weights @ pool
             proposal = Window.around(mean, (pool - mean) * np.sqrt(len(pool) * weights)[:, None])
         _, values, log_weights = self._weighted(window, proposal, 3 * count)
+        # A Gaussian proposal wastes most of its draws on a window with several modes or a curved ridge.
+        if (lack := count * np.square(softmax(log_weights)).sum()) > 1 and count < _MOST_POOLED // 4:
+            _, values, log_weights = self._weighted(
+                window, proposal, min(int(4 * count * lack), _MOST_POOLED)
+            )
         rows = np.cumsum(softmax(log_weights)).searchsorted((np.arange(count) + self._rng.random()) / count)
         chosen = values[self._rng.permutation(np.minimum(rows, len(values) - 1))]
         return unflatten(chosen, {name: self.shapes[name] for name in self.names})

@@ -67,8 +67,8 @@ class LeastSquares(TableSummary):
         inverse = np.linalg.pinv(basis * _root(block)[:, None]).T
         fit = replace(self, design=None, basis=basis, inverse=inverse)
         if context and _is_binary(block) and _feels_the_prior(block, basis):
-            summary = fit.reduce(block.read(context.sample()), block)
-            return replace(fit, prior=logistic.empirical_prior(*np.hsplit(summary, 2), basis))
+            moments, start = np.hsplit(fit.reduce(block.read(context.sample()), block), 2)
+            return replace(fit, prior=logistic.empirical_prior(moments, start, basis))
         return fit
 
     def encode(self, summary: np.ndarray, block: Block) -> Encoding:

@@ -8,7 +8,11 @@ from typing import Any
 
 from ts_ppl import losses, summaries
 from ts_ppl._core.domain import Domain
+from ts_ppl._jax.formula import Formula, Operation
 from ts_ppl.regressors import base, columns, coordinates, feature_maps, links, pilot
+from ts_ppl.regressors.density import conditional
+from ts_ppl.regressors.density.chart import SiteChart
+from ts_ppl.regressors.density.coverage import Coverage
 from ts_ppl.regressors.error_scale import ErrorScale
 from ts_ppl.regressors.linear.correction import Correction
 from ts_ppl.regressors.minimax.steps import Refit, Shift
@@ -27,7 +31,9 @@ from ts_ppl.two_stage.calibration import Calibration
 from ts_ppl.two_stage.design import Design
 from ts_ppl.two_stage.directions import Directions
 from ts_ppl.two_stage.first_stage import FirstStage
+from ts_ppl.two_stage.joint_fit import JointFit
 from ts_ppl.two_stage.local_fit import LocalFit, Tally
+from ts_ppl.two_stage.parameters import Parameters
 from ts_ppl.two_stage.reader import Reader
 from ts_ppl.two_stage.saving.records import FeatureRecord, LossRecord, ScoreRecord, SummaryRecord
 from ts_ppl.two_stage.stages import Probes, TrainedStages
@@ -46,8 +52,13 @@ def _from_format_1(tree: dict[str, Any], tensors: Any) -> None:
     tree["fields"]["local_fits"] = tree["fields"]["tallies"] = {"tuple": []}
 
 
+def _from_format_2(tree: dict[str, Any], tensors: Any) -> None:
+    """Format 2 holds no joint posterior. The fields that format 3 adds have defaults that do as it did."""
+    tree["fields"]["joint"] = None
+
+
 # Entry i turns the tree and the tensors of format i + 1 into those of format i + 2, in place.
-MIGRATIONS: list[Migration] = [_from_format_1]
+MIGRATIONS: list[Migration] = [_from_format_1, _from_format_2]
 
 CLASSES: dict[str, type] = {
     "estimator": TrainedStages,
@@ -62,6 +73,15 @@ CLASSES: dict[str, type] = {
     "typicality": Typicality,
     "local_fit": LocalFit,
     "tally": Tally,
+    "joint": JointFit,
+    "joint.parameters": Parameters,
+    "joint.site": SiteChart,
+    "joint.region": conditional.Region,
+    "joint.standardiser": conditional.Standardiser,
+    "joint.density": conditional.ConditionalDensity,
+    "joint.coverage": Coverage,
+    "formula": Formula,
+    "formula.operation": Operation,
     "probes": Probes,
     "inputs": base.Inputs,
     "first_stage": FirstStage,

@@ -1,0 +1,1 @@
+"""The density of the parameters given the summaries."""

@@ -1,0 +1,1 @@
+"""The joint posterior of an estimator: fitting it, drawing from it, and rounds near one data set."""
