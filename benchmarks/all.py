@@ -8,7 +8,7 @@ from harness import options, timed
 
 HERE = Path(__file__).resolve().parent
 SCRIPTS = [
-    "weibull", "calls", "gallery", "sufficient", "zoo", "sizes", "censored", "trust", "minimax", "posterior",
+    "weibull", "calls", "gallery", "joint", "sufficient", "zoo", "sizes", "censored", "trust", "minimax", "posterior",
     "groups", "bound", "scaling", "matching_tables", "matching_speed", "matching_calibration",
 ]  # fmt: skip
 

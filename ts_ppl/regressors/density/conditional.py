@@ -10,7 +10,7 @@ from ts_ppl._core.arrays import squash
 from ts_ppl._core.threads import in_threads
 from ts_ppl.regressors.base import Guess, Inputs, Rule
 from ts_ppl.regressors.columns import Scaler
-from ts_ppl.regressors.density.mixture import Context, Mixture
+from ts_ppl.regressors.density.mixture import Embedding, Mixture
 
 _FARTHEST = 1e4  # of an innovation, which stays in single precision
 _PIECE = 2048  # draws of one coordinate, whose hidden layers fit the processor's cache
@@ -90,15 +90,20 @@ class ConditionalDensity:
     standardiser: Standardiser
     weights: tuple[np.ndarray, ...]
 
-    def _pieces(self, inputs: Inputs, draws: int) -> list[tuple[Guess, Context, slice, slice]]:
+    def _pieces(self, inputs: Inputs, draws: int) -> list[tuple[Guess, Embedding, slice, slice]]:
         """A few data sets at a time, or some of the draws of one."""
         standardiser = self.standardiser
         guess = standardiser.guess(inputs, self.region)
         features = standardiser.features(inputs)
-        context = Context.of(list(self.weights), features, standardiser.position(guess))
+        context = Embedding.of(list(self.weights), features, standardiser.position(guess))
         step = max(_PIECE // draws, 1)
         return [
-            (guess.take(rows), Context(*(part[rows] for part in context)), rows, slice(first, first + _PIECE))
+            (
+                guess.take(rows),
+                Embedding(*(part[rows] for part in context)),
+                rows,
+                slice(first, first + _PIECE),
+            )
             for rows in (slice(start, start + step) for start in range(0, len(features), step))
             for first in range(0, draws, _PIECE)
         ]
@@ -107,7 +112,7 @@ class ConditionalDensity:
         region, root = self.region, self.standardiser.root
         points = np.empty((len(inputs.core), count, len(root)))
 
-        def fill(job: tuple[tuple[Guess, Context, slice, slice], np.random.Generator]) -> None:
+        def fill(job: tuple[tuple[Guess, Embedding, slice, slice], np.random.Generator]) -> None:
             (guess, context, rows, draws), rng = job
             piece, (origin, scale) = points[rows, draws], self.standardiser.frame(guess)
             innovations = np.zeros(piece.shape, np.float32)
@@ -129,7 +134,7 @@ class ConditionalDensity:
         """The log densities; or the distribution functions, at these ``levels`` within any discrete step."""
         results, size = np.empty(points.shape), points.shape[-1]
 
-        def fill(piece: tuple[Guess, Context, slice, slice]) -> None:
+        def fill(piece: tuple[Guess, Embedding, slice, slice]) -> None:
             guess, context, rows, draws = piece
             values, low, high, rate = self.standardiser.innovations(guess, self.region, points[rows, draws])
             padded = np.pad(values, ((0, 0), (0, 0), (0, len(self.region.low) - size)))

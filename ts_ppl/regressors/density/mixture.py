@@ -48,7 +48,7 @@ def widened(weights: Weights, log_factors: np.ndarray) -> Weights:
     return [*weights[:-1], last]
 
 
-class Context(NamedTuple):
+class Embedding(NamedTuple):
     """What the network makes of each data set, before any coordinate is known: (data sets, D, ...)."""
 
     hidden: Any
@@ -57,7 +57,7 @@ class Context(NamedTuple):
     slopes: Any  # on the earlier coordinates
 
     @classmethod
-    def of(cls, weights: Weights, features: Any, own: Any) -> "Context":
+    def of(cls, weights: Weights, features: Any, own: Any) -> "Embedding":
         """``own`` (data sets, D, 2) holds what the features say of each coordinate alone."""
         xp, first, size = namespace(features), weights[3], own.shape[1]
         embedded = xp.concatenate([perceptron(weights[:2], features, xp), features], axis=1)
@@ -78,7 +78,7 @@ class Mixture(NamedTuple):
     logits: Any
 
     @classmethod
-    def of(cls, weights: Weights, context: Context, points: Any, columns: slice) -> "Mixture":
+    def of(cls, weights: Weights, context: Embedding, points: Any, columns: slice) -> "Mixture":
         """For these ``columns``. Only earlier entries of ``points`` (data sets, draws, D) count."""
         xp, (*_, first, second, last), size = namespace(points), weights, points.shape[-1]
         hidden, shift, log_scale, slopes = (part[:, None, columns] for part in context)
@@ -162,7 +162,7 @@ class Deviance:
         """(examples, D)."""
         features, own, *rest, _, _ = batch
         points, low, high, half_steps = (array[:, None] for array in rest)
-        mixture = Mixture.of(weights, Context.of(weights, features, own), points, slice(None))
+        mixture = Mixture.of(weights, Embedding.of(weights, features, own), points, slice(None))
         ends = (low, high) if self.bounded else None
         return mixture.log_density(points, ends, half_steps if self.discrete else None)[:, 0]
 

@@ -45,7 +45,7 @@ class Network(Regressor):
         count = len(task.training)
         batch_size = (512 if count > 50_000 else 256) if self.batch_size == "auto" else self.batch_size
         steps = self.steps or int(np.clip(25 * count / (batch_size or count), 300, 2000))
-        decay = float(np.clip(600 / count, 0.01, 0.3))
+        decay = float(np.clip(600 / count * max(40_000 / count, 1), 0.01, 0.4))
         remedy = f"Lower the Network's learning_rate (now {self.learning_rate:g})."
         return Schedule(steps, batch_size, self.learning_rate, decay, self.patience, remedy)  # type: ignore[arg-type]
 
