@@ -1,8 +1,8 @@
 """Where the supplied data go besides the sites that observe them.
 
-A distribution that reads them, as in ``Normal(phi * y[:-1])``, would be simulated from the observed past. The
-jaxpr shows this, entry by entry, for whatever JAX computes. What NumPy computes from an argument or an
-enclosed array leaves no trace, so there the model is run again on other values.
+A distribution that reads them, as in ``Normal(phi * y[:-1])``, must not be simulated from the observed past.
+The jaxpr shows such reads, entry by entry, for whatever JAX computes. What NumPy computes from an argument or
+an enclosed array leaves no trace, so there the model is run again on other values.
 """
 
 import functools
@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from scipy.special import gammaln
 
-from ts_ppl._jax.flow import largest_labels
+from ts_ppl._jax.entries import VARIES, largest_labels
 from ts_ppl.model.interventions import Use, hidden_uses
 from ts_ppl.model.problem import Problem
 from ts_ppl.model.program import Program
@@ -28,13 +28,13 @@ def _part(program: Program, name: str) -> str:
     return "base" if program.sites[name].family else "value"
 
 
-def feedback(problem: Problem) -> Use | None:
-    """A use of the data by a prior or a sampling distribution, if there is one."""
+def feedback(problem: Problem) -> list[Use]:
+    """The uses of the data by priors and sampling distributions."""
     uses = _uses_of_data(problem)
     # An offset may enter both an observation and its distribution. What matters is that the data proper do
     # not.
     clean = frozenset().union(*(use.sites for use in uses if not use.feeds_back(problem)))
-    return next((use._replace(sites=use.sites - clean) for use in uses if use.sites - clean), None)
+    return [use._replace(sites=use.sites - clean) for use in uses if use.sites - clean]
 
 
 def reads_data(problem: Problem, name: str) -> bool:
@@ -70,7 +70,7 @@ def _labels_reached(program: Program, inputs: Arrays, labels: Arrays) -> tuple[A
         return {n: jax.tree.leaves(m[_part(program, n)]) for n, m in program.trace(*arguments).items()}
 
     read = largest_labels(
-        parts, (inputs, values), (labels, jax.tree.map(lambda v: jnp.zeros(v.shape), values))
+        parts, (inputs, values), (labels, jax.tree.map(lambda v: jnp.full(v.shape, VARIES), values))
     )
     largest = {
         name: jnp.array([0.0, *(a.max(initial=0.0) for a in arrays)]).max() for name, arrays in read.items()
@@ -79,7 +79,7 @@ def _labels_reached(program: Program, inputs: Arrays, labels: Arrays) -> tuple[A
 
 
 def _traced_use(problem: Problem, path: str, supplied: dict[str, frozenset[str]]) -> Use:
-    program, array = problem.program, problem.inputs[path]
+    program, array = Program(problem.program.recording, problem.sites), problem.inputs[path]
     source = f"argument {path}" if path in problem.traced else "the supplied data"
     # A single number that scales the observations is not the data.
     sites = frozenset(
@@ -89,7 +89,7 @@ def _traced_use(problem: Problem, path: str, supplied: dict[str, frozenset[str]]
         n for n in program.recording.trees if path in program.inputs_read([n], _part(program, n))
     )
     if not (sites and readers):
-        return Use(source, sites, readers)
+        return Use(source, sites, readers, path)
 
     def reached(labels: np.ndarray) -> Any:
         none = {other: np.zeros(values.shape) for other, values in problem.inputs.items()}
@@ -102,8 +102,9 @@ def _traced_use(problem: Problem, path: str, supplied: dict[str, frozenset[str]]
     for labels in (numbers, array.size + 1 - numbers):
         origins = np.concatenate([reached(labels)[0][site].ravel() for site in sites])
         distinct = len(np.unique(origins[origins > 0])) > np.count_nonzero(origins) / 2
-        read = reached(np.where(np.isin(labels, origins) | (not distinct), 1.0, 0.0))[1]
-        use = Use(source, sites if origins.any() else frozenset(), frozenset(n for n in read if read[n] > 0))
+        read = reached(np.where(np.isin(labels, origins) | (not distinct), 1.0, VARIES))[1]
+        readers = frozenset(name for name in read if read[name] > VARIES)
+        use = Use(source, sites if origins.any() else frozenset(), readers, path)
         if not use.feeds_back(problem):
             break
     return use

@@ -31,6 +31,7 @@ class Use(NamedTuple):
     source: str
     sites: frozenset[str]
     readers: frozenset[str]
+    path: str = ""  # of the source, if it is an input of the trace
 
     def feeds_back(self, problem: Problem) -> bool:
         return any(problem.sites[name].kind != "deterministic" for name in self.readers)
