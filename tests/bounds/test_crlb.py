@@ -267,7 +267,7 @@ def per_row(theta, y):
         (lambda t, y: numpyro.sample("y", dist.Uniform(0, t), obs=y), "'y' has a support that depends"),
         (lambda t, y: numpyro.sample("y", HiddenEdge(t), obs=y), "'y' does not have mean zero"),
         (lambda t, y: numpyro.factor("fit", -((y - t) ** 2).sum()), "'fit' is a numpyro.factor"),
-        (lambda t, y: numpyro.sample("y", dist.Normal(t * y[:-1]), obs=y[1:]), "scan"),
+        (lambda t, y: numpyro.sample("y", dist.Normal(t * y.mean()), obs=y), "circular"),
         (
             lambda t, y: numpyro.sample(
                 "y", dist.RightCensoredDistribution(dist.Exponential(t), y > 1), obs=y

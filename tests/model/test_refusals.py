@@ -24,15 +24,10 @@ def observe(mean, y):
     return numpyro.sample("y", dist.Normal(mean, 1), obs=y)
 
 
-def stale_scan(y):
-    phi = m()
-    scan(lambda previous, observed: (observed, observe(phi * previous, observed)), 0.0, y)
-
-
-def stale_loop(y):
-    phi = m()
-    for t in range(1, len(y)):
-        numpyro.sample(f"y{t}", dist.Normal(phi * y[t - 1], 1), obs=y[t])
+def with_a_gap(y):
+    mean = m() * y[:-1]
+    with handlers.mask(mask=np.arange(19) != 4):
+        observe(mean, y[1:])
 
 
 def subsampled(y):
@@ -47,15 +42,15 @@ class Stub(dist.Normal):
 
 
 REFUSED = {
-    "lagged argument": (lambda y: observe(m() * y[:-1], y[1:]), "site 'y' reads argument y.*scan"),
+    "circular": (lambda y: observe(m() * jnp.roll(y, 1), y), "Row 0 of site 'y' reads.*circular"),
+    "lags in NumPy": (lambda y: observe(m() * np.log(y[:-1]), y[1:]), "where JAX cannot follow.*jax.numpy"),
+    "lags of a transform": (lambda y: observe(m() * y[:-1], jnp.diff(y)), "'y' does not observe its entries"),
+    "lags with a gap": (with_a_gap, "'y' has masked values.*scan"),
     "lagged closure": (lambda y: observe(m() * Y[:-1], Y[1:]), "site 'y' reads the supplied data"),
-    "lagged sign": (lambda y: observe(m() * (y[:-1] > 3), y[1:]), "site 'y' reads argument y"),
     "prior from a count": (
         lambda y: observe(numpyro.sample("m", dist.Normal((jnp.asarray(y) > 3).sum(), 1)), y),
         "prior.*'m'",
     ),
-    "stale scan": (stale_scan, "site 'y' reads argument y"),
-    "stale loop": (stale_loop, "reads argument y"),
     "prior from data": (
         lambda y: observe(numpyro.sample("m", dist.Normal(np.median(y), 1)), y),
         "prior.*'m'",
@@ -66,7 +61,7 @@ REFUSED = {
     "subsample": (subsampled, "'y' is in a subsampled plate"),
     "flat": (
         lambda y: observe(numpyro.sample("m", dist.ImproperUniform(dist.constraints.real, (), ())), y),
-        "'m'.*improper",
+        r"'m'.*improper.*proposal=\{'m': dist.Uniform\(-10, 10\)\}",
     ),
     "masked prior": (lambda y: observe(numpyro.sample("m", dist.Normal().mask(False)), y), "'m'.*improper"),
     "censored": (
@@ -160,12 +155,12 @@ def test_a_likelihood_that_would_freeze_noise_or_has_no_density_is_refused(model
 def test_obstacles_tell_priors_from_data():
     kinds = {
         name: [found.kind for found in simulation_refusals(ts.simulator(REFUSED[name][0]).bind(Y))]
-        for name in ("flat", "prior from data", "stale scan", "scale")
+        for name in ("flat", "prior from data", "circular", "scale")
     }
     assert kinds == {
         "flat": ["prior"],
         "prior from data": ["prior"],
-        "stale scan": ["data"],
+        "circular": ["data"],
         "scale": ["data"],
     }
 
@@ -184,7 +179,7 @@ def test_a_message_recommends_only_what_the_model_can_use():
         with pytest.raises(ts.ModelError, match="no log_prob") as refusal:
             ts.posterior(ts.simulator(_boxed).bind(y, improper))
         assert ("ts.train" in str(refusal.value)) == recommended
-    with pytest.raises(ts.ModelError, match=r"Give it a proper one\.$"):
+    with pytest.raises(ts.ModelError, match=r"give it a proper prior\.$"):
         ts.train(ts.simulator(_boxed).bind(y, True))
     estimator = ts.train(ts.simulator(_boxed).bind(y), num_simulations=200)
     with pytest.raises(ts.DataError, match=r"train for this size\.$"):

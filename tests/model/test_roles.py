@@ -14,6 +14,7 @@ from numpyro import handlers, sample
 from numpyro.infer.reparam import LocScaleReparam, TransformReparam
 
 import ts_ppl as ts
+from ts_ppl.model.generative import generative
 from ts_ppl.model.requirements import require_simulation
 from ts_ppl.model.rows import local_sites
 
@@ -171,8 +172,8 @@ def test_enclosed_data_that_feed_back_are_refused_as_an_argument_is(name):
 
 
 def test_a_threshold_that_the_bound_data_never_pass_still_reads_them():
-    with pytest.raises(ts.ModelError, match="reads argument y"):
-        ts.train(ts.simulator(lambda y: counts(y, lambda y: y[:-1] > 1000)).bind(COUNTS))
+    problem = ts.simulator(lambda y: counts(y, lambda y: y[:-1] > 1000)).bind(COUNTS)
+    assert "y" in generative(problem).sites["y"].parents
 
 
 STEPS, PAIRS = np.arange(float(N)), np.c_[X[0], Y]

@@ -128,8 +128,6 @@ def test_the_documentations_mixture_gets_the_grids_posterior_and_maximum():
     result = ts.weighted(problem)
     assert result.mmse["m"] == pytest.approx(weights @ grid, abs=0.06 * result.sd["m"])
     assert ts.mle(problem).point["m"] == pytest.approx(grid[np.log(terms).sum(1).argmax()], abs=1e-3)
-    with pytest.raises(ts.ModelError, match="'z'"):
-        ts.crlb(problem, {"m": 1.0})
 
 
 def coupled(mix):
@@ -138,21 +136,21 @@ def coupled(mix):
     )
 
 
-def markov(m, y):
-    def step(state, observed):
-        state = sample("z", dist.Bernoulli(0.1 + 0.8 * state))
-        sample("y", dist.Normal(m * state, 1), obs=observed)
-        return state, None
+def long_memory(m, y):
+    def step(level, observed):
+        level = 0.5 * level + sample("z", dist.Bernoulli(0.1))
+        sample("y", dist.Normal(m * level, 1), obs=observed)
+        return level, None
 
-    scan(step, 0, y)
+    scan(step, 0.0, y)
 
 
 @pytest.mark.parametrize(
     ("body", "message"),
     [
-        (coupled(lambda z: z.at[7].set(z[3])), "'z' is discrete.*row of site 'y' depends on other rows"),
+        (coupled(lambda z: z.at[27].add(z[3])), "'z' is discrete.*row of site 'y' depends on.*other rows"),
         (coupled(lambda z: z * (z.sum() > 20)), "'z' is discrete.*other rows"),
-        (markov, "'z' is discrete.*other rows.*ts.train"),
+        (long_memory, "'z' is discrete.*other rows.*ts.train"),
         (lambda m, y: sample("y", dist.Normal(m * sample("z", dist.Poisson(2))), obs=y), "'z'.*finite"),
         (
             lambda m, y: sample("y", dist.Normal(m + sample("z", dist.DiscreteUniform(0, 10**6))), obs=y),

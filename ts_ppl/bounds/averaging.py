@@ -11,7 +11,7 @@ from ts_ppl._core.seeds import key_words
 from ts_ppl.bounds.information import Round, RoundTask, one_round
 from ts_ppl.bounds.point import Values
 from ts_ppl.model.problem import Problem
-from ts_ppl.model.roles import parameters
+from ts_ppl.model.roles import continuous_parameters
 
 _REPLICATES, _MAX_ROUNDS = 8, 512  # independent estimates, and the rounds that each may average
 _SHARED_ERROR = 1e-5  # relative, from rounding and from the ends of the support; no spread of rounds shows it
@@ -26,7 +26,7 @@ class Average(NamedTuple):
 
 def bounded_targets(problem: Problem) -> Shapes:
     """The targets that are smooth functions of the parameters alone."""
-    names = {site.name for site in parameters(problem.program)}
+    names = {site.name for site in continuous_parameters(problem.program)}
     sites = [problem.sites[name] for name in problem.targets]
     return {s.name: s.shape for s in sites if ({s.name} if s.kind == "latent" else s.parents) <= names}
 
@@ -122,7 +122,7 @@ def average(
     problem: Problem, inputs: Any, point: Values, rng: np.random.Generator, tolerance: float | None
 ) -> Average:
     """The bound at ``point`` to a relative standard error of ``tolerance``; for None, from one round."""
-    names, targets = [site.name for site in parameters(problem.program)], bounded_targets(problem)
+    names, targets = [site.name for site in continuous_parameters(problem.program)], bounded_targets(problem)
     if missing := [name for name in names if name not in point]:
         raise ModelError(
             f"at= has no value for the latent sites {missing}. Give a value for each parameter. If they are "

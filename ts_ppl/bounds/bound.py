@@ -15,6 +15,7 @@ from ts_ppl._core.seeds import Seed, generator
 from ts_ppl.bounds.averaging import Average, average, bounded_targets
 from ts_ppl.bounds.point import Values, latent_values
 from ts_ppl.bounds.regularity import require_regular
+from ts_ppl.model.generative import generative
 from ts_ppl.model.problem import Problem
 from ts_ppl.results.display import Printable, Printout, parameter_table
 
@@ -84,8 +85,9 @@ def _on_device(problem: Problem) -> Any:
 def crlb(problem: Problem, at: Mapping[str, Any], *, tolerance: float = 0.002, seed: Seed = 0) -> Bound:
     """The Cramér-Rao lower bound at the point ``at``, from the expected Fisher information.
 
-    It depends on the model, the sample size, the covariates and any mask, but not on the observed values or
-    the priors. Raises ``ModelError``, with the reason, where the bound does not exist.
+    It depends on the model, the sample size, the covariates, any mask and the first values of a series, but
+    not on the observed values or the priors. Raises ``ModelError``, with the reason, where the bound does not
+    exist.
 
     Args:
         problem: The model with its arguments. The data may be absent.
@@ -94,6 +96,7 @@ def crlb(problem: Problem, at: Mapping[str, Any], *, tolerance: float = 0.002, s
         tolerance: The relative Monte Carlo standard error to reach for each variance.
     """
     require_regular(problem)
+    problem = generative(problem)
     if not 0 < tolerance < 1:
         raise ValueError(f"tolerance is a relative error between 0 and 1, such as 0.002, not {tolerance!r}.")
     information = average(
@@ -120,6 +123,7 @@ def crlb(problem: Problem, at: Mapping[str, Any], *, tolerance: float = 0.002, s
 def rough_variances(problem: Problem, points: Values, rng: np.random.Generator) -> Values:
     """The bound at each of many points, stacked along a leading axis, precise enough to be averaged."""
     require_regular(problem)
+    problem = generative(problem)
     inputs = _on_device(problem)
     each = [dict(zip(points, values, strict=True)) for values in zip(*points.values(), strict=True)]
     variances = [np.diagonal(average(problem, inputs, point, rng, None).covariance) for point in each]

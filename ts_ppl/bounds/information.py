@@ -17,11 +17,12 @@ from numpyro.distributions.transforms import biject_to
 from ts_ppl._core.labels import unflatten
 from ts_ppl._core.seeds import as_key
 from ts_ppl._jax.jaxprs import uses
+from ts_ppl.bounds.marginal import Position, marginal_information
 from ts_ppl.bounds.rules import Resolution
 from ts_ppl.bounds.scores import Checks, Cohort, distinct_values
 from ts_ppl.model.program import Program
 from ts_ppl.model.recording import Trace
-from ts_ppl.model.roles import parameters
+from ts_ppl.model.roles import continuous_parameters
 from ts_ppl.model.sites import Site
 
 _EVALUATIONS = 2**14  # of the density in one round, unless the design alone needs more
@@ -59,7 +60,7 @@ def _linearised(function: Callable[[jax.Array], Any], origin: jax.Array, point: 
 def one_round(task: RoundTask, inputs: Any, point: Mapping[str, Any], words: jax.Array) -> Round:
     """The information at ``point``, the parameters' values. ``words`` is a random uint32 pair."""
     program, reported, with_ends = task
-    sites, data = parameters(program), program.of_kind("data")
+    sites, data = continuous_parameters(program), program.of_kind("data")
     free = [site.name for site in sites if _in_free_coordinates(site)]
     shapes = {s.name: s.free_shape or () if s.name in free else s.shape for s in sites}
     start = program.trace(inputs, point)
@@ -107,7 +108,10 @@ def one_round(task: RoundTask, inputs: Any, point: Mapping[str, Any], words: jax
             name: pair[1] for name, pair in by_cohort.items()
         }
 
-    if chained:
+    if program.enumeration:
+        at = Position(point, coordinates, shapes, free)
+        fisher, checks = marginal_information(program, inputs, at, words, only_reverse)
+    elif chained:
         shape = (max(_EVALUATIONS // (4 * distinct), 1), 2)
         each = jax.vmap(of_data_set)(jax.random.bits(as_key(words), shape, "uint32"))
         fisher, checks = jax.tree.map(lambda values: values.mean(0), each)

@@ -3,9 +3,10 @@
 from weakref import WeakKeyDictionary
 
 from ts_ppl._core.errors import ModelError
+from ts_ppl.model.generative import feedback_refusal, generative
 from ts_ppl.model.problem import Problem, require_problem
-from ts_ppl.model.requirements import NUMPYRO_CENSORED, can_simulate, feedback_refusal, likelihood_refusal
-from ts_ppl.model.roles import parameters, random_effects
+from ts_ppl.model.requirements import NUMPYRO_CENSORED, can_simulate, likelihood_refusal
+from ts_ppl.model.roles import continuous_parameters, random_effects
 from ts_ppl.model.sites import Site
 
 _MAX_ENTRIES = 2_000
@@ -34,7 +35,8 @@ def _why_irregular(problem: Problem, site: Site) -> str | None:
     if site.family and issubclass(site.family, NUMPYRO_CENSORED):
         return (
             f"uses {site.family.__name__}, whose flags do not say how censoring arises, and the expected "
-            "information depends on that. Use ts.distributions.Censored, or the standard errors of ts.mle."
+            "information depends on that. Compute them in the model from the data and the limits, or use "
+            "ts.distributions.Censored or the standard errors of ts.mle."
         )
     return None
 
@@ -44,13 +46,19 @@ def _why_no_bound(problem: Problem) -> str | None:
     for site in program.of_kind("data", "factor"):
         if reason := _why_irregular(problem, site):
             return f"Site {site.name!r} {reason}"
-    if effects := random_effects(problem.program, problem.targets):
+    for site in (site for site in program.latents if site.discrete and (site.masked or site.scaled)):
+        return (
+            f"Site {site.name!r} is masked or scaled, so its density is not that of its draws. Remove that."
+        )
+    discrete = {site.name for site in program.latents if site.discrete}
+    effects = [site for site in random_effects(program, problem.targets) if not site.discrete]
+    if effects := effects + [site for site in continuous_parameters(program) if site.parents & discrete]:
         return (
             f"Site {effects[0].name!r} is a random effect or a local latent. The Cramér-Rao bound needs the "
             "marginal likelihood, as a bound that held it fixed would answer another question. Integrate it "
             f"out in the model (with a mixture or a multivariate normal, say).{_instead(problem)}"
         )
-    entries = sum(site.size for site in parameters(program))
+    entries = sum(site.size for site in continuous_parameters(program))
     scores = entries * sum(site.size for site in program.of_kind("data") if site.masked or not site.shared)
     if entries > _MAX_ENTRIES or scores > _MAX_SCORES:
         return (
@@ -69,6 +77,6 @@ def require_regular(problem: Problem) -> None:
     """Raise a ModelError if the model has no Cramér-Rao bound at any point."""
     require_problem(problem)
     if problem not in _checked:
-        _checked[problem] = _why_no_bound(problem)
+        _checked[problem] = _why_no_bound(generative(problem))
     if reason := _checked[problem]:
         raise ModelError(reason)

@@ -2,7 +2,7 @@
 
 A site with few joint values, such as a change point, is tried at each of them. Sites with a value for each
 row, such as a mixture's labels, are set to one state in all rows at once, and summed row by row. That is
-exact if each row reads its own state alone, which the data flow shows.
+exact if each row reads its own state alone, which the data flow shows. ``markov`` takes the other case.
 """
 
 import itertools
@@ -19,8 +19,8 @@ from jax.scipy.special import logsumexp
 from ts_ppl._jax.axes import MIXED, follow_axis
 from ts_ppl.model.sites import Site
 
-MOST_STATES = 4096
-_LEAST_TERM = -1e9
+MOST_STATES, MOST_TERMS = 4096, 2**26
+LEAST_TERM = -1e9
 
 
 def _count_states(site: Site) -> int:
@@ -104,6 +104,11 @@ class Enumeration:
         return whole * math.prod(map(_count_states, self.by_row))
 
     @property
+    def is_possible(self) -> bool:
+        terms = self.count * sum(site.size for site in self.readers)
+        return None not in self.axes.values() and self.count <= MOST_STATES and terms <= MOST_TERMS
+
+    @property
     def rows(self) -> tuple[int, ...]:
         return _rows(self.by_row[0]) if self.by_row else ()
 
@@ -175,11 +180,19 @@ class StateTable:
         """The log density of these sites, with the discrete ones among them summed out."""
         return logsumexp(self.by_whole_state(names))
 
+    def increments(self) -> Any:
+        """The log density of each row's data given the earlier rows', as a vector that sums to the total."""
+        shared, by_row = self.joint(list(self.terms))
+        rows = logsumexp(by_row, axis=1) if self.rows else jnp.zeros((len(shared), 0))
+        if len(shared) == 1:
+            return jnp.append(shared, rows)
+        return jnp.diff(logsumexp(jnp.column_stack([shared, rows]).cumsum(1), axis=0), prepend=0.0)
+
     def pointwise(self, name: str) -> Any:
         """The log density of each observation given all the others, as leave-one-out checks need it."""
         # An impossible state becomes possible when its observation is left out, so its term must be finite.
         finite = StateTable(
-            {n: jnp.maximum(t, _LEAST_TERM) for n, t in self.terms.items()}, self.layouts, self.rows
+            {n: jnp.maximum(t, LEAST_TERM) for n, t in self.terms.items()}, self.layouts, self.rows
         )
         names, terms, layout = list(self.terms), finite.terms[name], self.layouts[name]
         whole = finite.by_whole_state(names)

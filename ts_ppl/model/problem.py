@@ -20,6 +20,7 @@ from ts_ppl.model.flags import require_traced_flags
 from ts_ppl.model.program import Observation, Program, site_log_prob
 from ts_ppl.model.reading import is_repeatable, read_model, with_sizes_followed
 from ts_ppl.model.recording import COMPUTED, Arrays, Recording
+from ts_ppl.model.recursion import Recursion
 from ts_ppl.model.roles import choose_data, choose_targets
 from ts_ppl.model.sites import Site, read_sites
 from ts_ppl.model.tracer import record
@@ -87,7 +88,28 @@ class Problem:
         return problem if repeatable else replace(problem, repeatable=False)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _read_again, (self.simulator, self.arguments, self._digest, self.targets)
+        return _read_again, (
+            self.simulator,
+            self.arguments,
+            self._digest,
+            self.targets,
+            self.program.recursion,
+        )
+
+    def with_recursion(self, recursion: Recursion) -> "Problem":
+        """The same problem, in which the sites depend on the series that they read from the arguments."""
+        program, sites = self.program, dict(self.sites)
+        for name, read in recursion.reads.items():
+            site, paths = sites[name], {recursion.series[other].path for other in read}
+            low, high = (
+                moves or bool(paths & program.inputs_read([name], end))
+                for moves, end in zip(site.moving_bounds, ("low", "high"), strict=True)
+            )
+            sites[name] = replace(site, parents=site.parents | read, moving_bounds=(low, high))
+        seen = observe(Program(program.recording, sites), self.inputs)
+        return replace(
+            self, program=Program(program.recording, sites, recursion=recursion), observations=seen
+        )
 
     @property
     def sites(self) -> dict[str, Site]:
@@ -193,7 +215,11 @@ def require_problem(problem: Any) -> None:
 
 
 def _read_again(
-    simulator: Declaration, arguments: Arguments, expected: str, targets: tuple[str, ...]
+    simulator: Declaration,
+    arguments: Arguments,
+    expected: str,
+    targets: tuple[str, ...],
+    recursion: Recursion | None,
 ) -> Problem:
     """A jaxpr cannot be pickled, so another process runs the model's code, which must do the same there."""
     problem = replace(Problem.read(simulator, arguments), targets=targets)
@@ -202,7 +228,7 @@ def _read_again(
             f"{_CHANGED.format(problem.name)} Another process imports a module afresh, so pass any value "
             "that you set in one as an argument."
         )
-    return problem
+    return problem.with_recursion(recursion) if recursion else problem
 
 
 def _uncomputed(program: Program, recording: Recording, inputs: Arrays) -> dict[str, Observation] | None:

@@ -1,7 +1,7 @@
 """A bound model as pure JAX functions of its array inputs, so that compiled code serves new data."""
 
 from collections.abc import Collection, Container, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple
 
@@ -21,7 +21,10 @@ from ts_ppl.distributions.supports import bijection, is_circular, is_discrete, j
 from ts_ppl.distributions.traced import TracedDistribution
 from ts_ppl.distributions.wrapping import unwrap
 from ts_ppl.model.enumeration import Enumeration, StateTable
+from ts_ppl.model.forward import ChainTable
+from ts_ppl.model.markov import Chain
 from ts_ppl.model.recording import Arrays, Message, Recording, Trace
+from ts_ppl.model.recursion import Recursion
 from ts_ppl.model.sites import Site, named, placeholders
 
 
@@ -59,6 +62,8 @@ class Program:
 
     recording: Recording
     sites: dict[str, Site]
+    # If the distributions are to read the data that are given or drawn, and not the inputs.
+    recursion: Recursion | None = field(default=None, kw_only=True)
 
     def __hash__(self) -> int:
         return self._hash
@@ -68,7 +73,8 @@ class Program:
 
     @cached_property
     def identity(self) -> tuple[Any, ...]:
-        return self.recording if self.recording.opaque else self.recording.digest, *self.sites.values()
+        trace = self.recording if self.recording.opaque else self.recording.digest
+        return trace, self.recursion and self.recursion.digest, *self.sites.values()
 
     @cached_property
     def _hash(self) -> int:
@@ -154,6 +160,8 @@ class Program:
 
     def trace(self, inputs: Arrays, values: Arrays, **options: Any) -> Trace:
         """The trace with ``values`` at the sample sites; see ``Recording.replay`` for the options."""
+        if self.recursion:
+            return self.recursion.replay(self.recording, inputs, values, **options)
         return self.recording.replay(inputs, values, **options)
 
     def draw(self, inputs: Arrays, key: Any, given: Arrays | None = None) -> dict[str, Any]:
@@ -182,7 +190,7 @@ class Program:
         }
 
     @cached_property
-    def enumeration(self) -> Enumeration | None:
+    def enumeration(self) -> Enumeration | Chain | None:
         """How the density sums out the discrete latent sites; None if nothing depends on any."""
         sites = self.latents + self.of_kind("data", "factor")
         read = set().union(*(site.parents for site in sites))
@@ -190,7 +198,9 @@ class Program:
         summed = tuple(site for site in self.latents if site.discrete and (unseen or site.name in read))
         return _enumeration(Program(self.recording, self.sites), summed) if summed else None
 
-    def state_table(self, inputs: Arrays, values: Arrays, free: Collection[str] = ()) -> StateTable | None:
+    def state_table(
+        self, inputs: Arrays, values: Arrays, free: Collection[str] = ()
+    ) -> StateTable | ChainTable | None:
         """The log densities at every state of the sites to be summed out, if there are any."""
         if (enumeration := self.enumeration) is None:
             return None
@@ -242,7 +252,7 @@ class Program:
 
 
 @lru_cache(maxsize=64)
-def _enumeration(program: Program, summed: tuple[Site, ...]) -> Enumeration:
+def _enumeration(program: Program, summed: tuple[Site, ...]) -> Enumeration | Chain:
     names = {site.name for site in summed}
     readers = tuple(
         site
@@ -250,9 +260,11 @@ def _enumeration(program: Program, summed: tuple[Site, ...]) -> Enumeration:
         if site.name in names or site.parents & names or site.derived_observation or site.scaled
     )
     values = placeholders(program.of_kind("latent"))
-    return Enumeration.of(
-        summed, readers, partial(program.site_terms, readers), (program.input_types, values)
-    )
+    arguments = summed, readers, partial(program.site_terms, readers), (program.input_types, values)
+    plan = Enumeration.of(*arguments)
+    if plan.is_possible or not all(site.states for site in summed):
+        return plan
+    return Chain.of(*arguments) or plan
 
 
 def _terms(site: Site, message: Message, free: Collection[str]) -> Any:

@@ -141,7 +141,8 @@ class Recording:
         avals = zip(self.paths, self.jaxpr.in_avals, strict=True)
         return {path: jax.ShapeDtypeStruct(aval.shape, aval.dtype) for path, aval in avals}
 
-    def _messages(self, outputs: Iterator[Any]) -> Trace:
+    def messages(self, outputs: Iterator[Any]) -> Trace:
+        """The jaxpr's outputs, or what is known of each, by site."""
         return {
             name: tree.unflatten([next(outputs) for _ in range(tree.num_leaves)])
             for name, tree in self.trees.items()
@@ -150,7 +151,7 @@ class Recording:
     @cached_property
     def abstract(self) -> Trace:
         """The messages, with a ``jax.ShapeDtypeStruct`` in place of each array."""
-        return self._messages(jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in self.jaxpr.out_avals)
+        return self.messages(jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in self.jaxpr.out_avals)
 
     def replay(
         self,
@@ -170,7 +171,7 @@ class Recording:
         """
         replay = _Replay(free, draw, np.zeros(2, np.uint32) if key is None else key, proposal or {})
         outputs = replay.run(self.jaxpr, [inputs[path] for path in self.paths], values)
-        return self._messages(map(_plain, outputs))
+        return self.messages(map(_plain, outputs))
 
     def uncomputed(self, inputs: Arrays, constant: Callable[[Any], Any] = np.asarray) -> Trace:
         """The inputs and constants that reach the messages unchanged; ``COMPUTED`` for all else."""
@@ -180,7 +181,7 @@ class Recording:
                 return [operands[1]]
             return [COMPUTED] * len(equation.outvars)
 
-        return self._messages(iter(interpret(self.jaxpr, [inputs[p] for p in self.paths], rule, constant)))
+        return self.messages(iter(interpret(self.jaxpr, [inputs[p] for p in self.paths], rule, constant)))
 
     @cached_property
     def sources(self) -> dict[str, dict[str, Sources]]:
@@ -202,7 +203,7 @@ class Recording:
         return {
             name: {part: frozenset().union(*jax.tree.leaves(tree)) for part, tree in message.items()}
             | {"supplied": supplied.get(name, frozenset())}
-            for name, message in self._messages(iter(outputs)).items()
+            for name, message in self.messages(iter(outputs)).items()
         }
 
     def digests(self, inputs: Mapping[str, str], *, conditional: bool = False) -> Trace:
@@ -227,7 +228,7 @@ class Recording:
         outputs = output_digests(self.jaxpr, [inputs[path] for path in self.paths], special)
         return {
             name: contents(message) | {"supplied": supplied.get(name)}
-            for name, message in self._messages(iter(outputs)).items()
+            for name, message in self.messages(iter(outputs)).items()
         }
 
     @cached_property

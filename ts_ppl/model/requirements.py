@@ -1,8 +1,8 @@
 """What a model needs in order to be simulated, or to have a likelihood."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from functools import lru_cache, partial
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,8 +12,8 @@ import numpyro.distributions as dist
 from ts_ppl._core.errors import ModelError
 from ts_ppl._jax.flow import dependencies
 from ts_ppl.distributions.traced import TracedDistribution
-from ts_ppl.model.enumeration import MOST_STATES
-from ts_ppl.model.feedback import feedback
+from ts_ppl.model.enumeration import MOST_STATES, MOST_TERMS, Enumeration
+from ts_ppl.model.generative import Refusal, feedback_refusal, generative
 from ts_ppl.model.problem import Problem, require_problem
 from ts_ppl.model.program import Program, site_log_prob
 from ts_ppl.model.recording import Arrays
@@ -24,7 +24,6 @@ NUMPYRO_CENSORED = (
     dist.RightCensoredDistribution,
     dist.IntervalCensoredDistribution,
 )
-_MOST_TERMS = 2**26
 _OR_TRAIN = ", or use ts.train, which needs only simulations"
 _OR_NUISANCE = ", or use ts.train, which treats it as a nuisance"
 _PARTLY_OBSERVED = (
@@ -35,22 +34,6 @@ _UNREPEATABLE = (
     "The distribution or the data of site {!r} change from one run of the model to the next, as with "
     "numpy.random, which compiled code would freeze. Draw all noise with numpyro.sample"
 )
-_SCAN_FORM = """
-    def step(previous, observed):
-        current = numpyro.sample("y", dist.Normal(phi * previous, sigma), obs=observed)
-        return current, current
-    numpyro.contrib.control_flow.scan(step, 0.0, y)
-"""
-
-
-class Refusal(NamedTuple):
-    """A reason why simulations would not follow the density.
-
-    One of kind ``"prior"`` does not matter once the latent sites are given; one of kind ``"data"`` does.
-    """
-
-    kind: Literal["prior", "data"]
-    message: str
 
 
 class _NoLikelihood(NamedTuple):
@@ -81,45 +64,46 @@ def _why_not_drawn(program: Program, site: Site) -> str | None:
         return "is in a subsampled plate, so it is not the data. Remove subsample_size"
     if site.scaled:
         return "is under handlers.scale, which simulation ignores. Remove the scaling"
-    if site.improper and site.kind == "latent":
-        return "has an improper prior, so there is nothing to draw from. Give it a proper one"
     if site.moving_mask:
         return "has a mask that depends on other sites. Use a mixture distribution"
     if site.family is None:
         return None
     if issubclass(site.family, NUMPYRO_CENSORED):
-        return f"uses {site.family.__name__}, which draws uncensored values. Use ts.distributions.Censored"
-    if site.kind == "latent" and site.masked and not site.imputed:
-        return "has a masked, so improper, prior. Remove the mask"
-    if _ignores_key(program, site):
+        sign = {dist.LeftCensoredDistribution: "<=", dist.RightCensoredDistribution: ">="}.get(site.family)
+        flags = f"Compute the flags in the model, as censored=y {sign} limit, or use" if sign else "Use"
+        return (
+            f"uses {site.family.__name__}, whose flags do not say at what limit each value is censored. "
+            f"{flags} ts.distributions.Censored"
+        )
+    if not site.has_improper_prior and _ignores_key(program, site):
         name = site.family.__name__
         return f"uses {name}, whose sample does not draw random values. Draw them with its key"
     return None
 
 
-def feedback_refusal(problem: Problem) -> Refusal | None:
-    """If a prior or a sampling distribution is computed from the supplied data. It lacks a full stop."""
-    if (use := feedback(problem)) is None:
-        return None
-    site, readers = min(use.sites), [problem.sites[name] for name in sorted(use.readers)]
-    if not any(reader.kind in ("data", "factor") for reader in readers):
-        priors = ", ".join(repr(reader.name) for reader in readers if reader.kind == "latent")
-        return Refusal(
-            "prior",
-            f"The prior of site {priors} is computed from {use.source}, which site {site!r} observes. "
-            "One estimator cannot then serve other data sets. Use fixed numbers",
-        )
+def _improper_refusal(problem: Problem, names: list[str]) -> Refusal:
+    def example(name: str) -> str:
+        domain = problem.domain(name)
+        low, high = float(np.max(domain.low)), float(np.min(domain.high))
+        low = low if np.isfinite(low) else min(high - 10, -10)
+        high = high if np.isfinite(high) else max(low + 10, 10)
+        return "..." if domain.joint or domain.discrete else f"dist.Uniform({low:g}, {high:g})"
+
+    proposal = ", ".join(f"{name!r}: {example(name)}" for name in names)
     return Refusal(
-        "data",
-        f"The distribution of site {site!r} reads {use.source}, not the values just drawn, so simulations "
-        f"would not follow the model. Write a recursion with scan:\n{_SCAN_FORM}\nPass a total such as "
-        "y.sum() as its own argument, keep the data out of the priors",
+        "prior",
+        f"Site {names[0]!r} has an improper prior, so there is nothing to draw from. Train over a range that "
+        f"holds every plausible value, as in ts.train(problem, proposal={{{proposal}}}), or give it a proper "
+        "prior",
     )
 
 
-def simulation_refusals(problem: Problem) -> Iterator[Refusal]:
-    """Reasons why draws from the model would not follow its density. Ask for no more than you need."""
-    for refusal in _why_not_simulated(problem):
+def simulation_refusals(problem: Problem, supplied: Container[str] = ()) -> Iterator[Refusal]:
+    """Reasons why draws from the model would not follow its density. Ask for no more than you need.
+
+    The latent sites in ``supplied`` are not drawn from their priors.
+    """
+    for refusal in _why_not_simulated(problem, supplied):
         method = posterior_method(problem)
         instead = f", or use {method}, which needs no simulation" if method else ""
         yield refusal._replace(message=f"{refusal.message}{instead}.")
@@ -143,12 +127,17 @@ def or_posterior(problem: Any) -> str:
     return f", or use {method}" if method else ""
 
 
-def _why_not_simulated(problem: Problem) -> Iterator[Refusal]:
+def _why_not_simulated(problem: Problem, supplied: Container[str] = ()) -> Iterator[Refusal]:
+    problem = generative(problem)
     for site in problem.sites.values():
         if site.derived_observation and site.noisy:
             yield Refusal("data", _PARTLY_OBSERVED.format(site.name))
         elif why := _why_not_drawn(problem.program, site):
             yield Refusal("prior" if site.kind == "latent" else "data", f"Site {site.name!r} {why}")
+    if improper := [
+        s.name for s in problem.sites.values() if s.has_improper_prior and s.name not in supplied
+    ]:
+        yield _improper_refusal(problem, improper)
     if not problem.repeatable:
         yield Refusal("data", _UNREPEATABLE.format(problem.program.of_kind("data", "factor")[0].name))
     elif refusal := feedback_refusal(problem):
@@ -199,11 +188,6 @@ def _why_no_likelihood(problem: Problem, gradient: bool, observed: bool) -> _NoL
                 _OR_TRAIN,
             )
     for site in program.latents:
-        if site.discrete and not observed:
-            return _NoLikelihood(
-                f"Latent site {site.name!r} is discrete, and this method needs the marginal distribution of "
-                "each observation. Sum it out in the model (dist.MixtureSameFamily serves mixtures)"
-            )
         if site.free_shape is None and not site.discrete:
             return _NoLikelihood(
                 f"Latent site {site.name!r} has a support with no unconstrained form. Reparameterise it",
@@ -265,24 +249,31 @@ def _why_not_summed(problem: Problem) -> _NoLikelihood | None:
             )
     if plan is None:
         return None
-    for site in plan.whole + plan.by_row:
-        if site.states is None:
+    if isinstance(plan, Enumeration):
+        for site in (site for site in plan.whole + plan.by_row if site.states is None):
             return _NoLikelihood(
                 f"Latent site {site.name!r} is discrete, with no fixed and finite set of values. Sum it out "
                 f"in the model or give it integer bounds",
                 _OR_NUISANCE,
             )
-    for reader in (name for name, axes in plan.axes.items() if axes is None):
+        for reader in (name for name, axes in plan.axes.items() if axes is None):
+            return _NoLikelihood(
+                f"Latent site {plan.by_row[0].name!r} is discrete, and cannot be summed out row by row or as "
+                f"a Markov chain, because a row of site {reader!r} depends on too many other rows of it. Sum "
+                "it out in the model",
+                _OR_NUISANCE,
+            )
+    terms = plan.count * sum(site.size for site in plan.readers)
+    if plan.count > 10**15:  # as for the sites of a Python loop
         return _NoLikelihood(
-            f"Latent site {plan.by_row[0].name!r} is discrete, and cannot be summed out row by row, because "
-            f"a row of site {reader!r} depends on other rows of it. Sum it out in the model",
+            f"Latent site {plan.name!r} and the other discrete sites form no Markov chain, and have too many "
+            "joint values to try. Sum them out in the model",
             _OR_NUISANCE,
         )
-    terms = plan.count * sum(site.size for site in plan.readers)
-    if plan.count > MOST_STATES or terms > _MOST_TERMS:
+    if plan.count > MOST_STATES or terms > MOST_TERMS:
         return _NoLikelihood(
             f"Summing out the discrete site {plan.name!r} takes {plan.count:,} states and {terms:,} terms, "
-            f"and the limits are {MOST_STATES:,} and {_MOST_TERMS:,}. Sum it out in the model",
+            f"and the limits are {MOST_STATES:,} and {MOST_TERMS:,}. Sum it out in the model",
             _OR_NUISANCE,
         )
     return None
@@ -318,9 +309,9 @@ def _lost_gradient(problem: Problem) -> _NoLikelihood | None:
     return None
 
 
-def require_simulation(problem: Problem) -> None:
+def require_simulation(problem: Problem, supplied: Container[str] = ()) -> None:
     require_problem(problem)
-    if refusal := next(simulation_refusals(problem), None):
+    if refusal := next(simulation_refusals(problem, supplied), None):
         raise ModelError(refusal.message)
 
 

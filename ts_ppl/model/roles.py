@@ -74,6 +74,11 @@ def parameters(program: Program) -> list[Site]:
     return [site for site in program.latents if site.name in reaching or not site.parents]
 
 
+def continuous_parameters(program: Program) -> list[Site]:
+    """Those that are left when the discrete ones are summed out."""
+    return [site for site in parameters(program) if not site.discrete]
+
+
 def random_effects(program: Program, targets: Collection[str]) -> list[Site]:
     """The latent sites that the likelihood of the other parameters has to sum or integrate out.
 

@@ -78,6 +78,10 @@ class Site:
         return self.family is not None and self.kind != "factor"
 
     @property
+    def has_improper_prior(self) -> bool:
+        return self.kind == "latent" and (self.improper or (self.masked and not self.imputed))
+
+    @property
     def imputed(self) -> bool:
         """Is this the latent half of a site with ``obs_mask``?"""
         return self.part_of == "obs_mask" and self.kind == "latent"

@@ -181,6 +181,13 @@ class _Tracer(numpyro.primitives.Messenger):
         site["value"] = SAMPLE.bind(key, *given, *map(_numbers, leaves), statement=statement)
 
 
+def with_sites_changed(model: Callable[..., Any], change: Callable[[Message], None]) -> Callable[..., Any]:
+    """The model with ``change`` applied to each site, after its own handlers."""
+    handler = numpyro.primitives.Messenger(model)
+    handler.process_message = change
+    return handler
+
+
 def _outputs(message: Message) -> Message:
     """What a recording keeps of a site."""
     if message["type"] != "sample":

@@ -1,6 +1,7 @@
 """The posterior predictive check: do data sets simulated from the fitted model look like the real one?"""
 
 import functools
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -10,6 +11,7 @@ import pandas as pd
 from ts_ppl._core.errors import ModelError
 from ts_ppl._core.seeds import as_key, key_words
 from ts_ppl.inference.density import unwound
+from ts_ppl.model.generative import generative, whole_series
 from ts_ppl.model.problem import Problem
 from ts_ppl.model.program import Program
 from ts_ppl.model.requirements import simulation_refusals
@@ -122,6 +124,14 @@ def _require_replicates(problem: Problem) -> None:
             raise ModelError(refusal.message)
 
 
+def _replicated(problem: Problem, draws: Values, entropy: int, count: int) -> Iterator[Values]:
+    """What the sites would observe, so without the first values of a series."""
+    sampler = Sampler(generative(problem), tuple(problem.observed), entropy, given=draws)
+    for chunk in sampler.chunks(0, count):
+        series = whole_series(problem).items()
+        yield chunk | {name: np.delete(chunk[name], range(s.lead), 1 + s.axis) for name, s in series}
+
+
 def check(problem: Problem, draws: Values, rng: np.random.Generator) -> PredictiveCheck:
     """Compares statistics of the data with those of one simulated data set for each posterior draw."""
     _require_replicates(problem)
@@ -133,8 +143,7 @@ def check(problem: Problem, draws: Values, rng: np.random.Generator) -> Predicti
     observed = observed.drop(columns=[(name, SERIAL) for name in _sorted_sites(problem)], errors="ignore")
     parts: list[pd.DataFrame] = []
     curves = [observed_curves]
-    sampler = Sampler(problem, tuple(problem.observed), int(rng.integers(2**62)), given=draws)
-    for chunk in sampler.chunks(0, count):
+    for chunk in _replicated(problem, draws, int(rng.integers(2**62)), count):
         done = sum(map(len, parts))
         statistics, chunk_curves = _reduce(problem, chunk)
         parts.append(statistics)
@@ -164,6 +173,4 @@ def most_replicates(problem: Problem) -> int:
 
 def replicates(posterior: Posterior, picks: np.ndarray) -> Values:
     """By site, one simulated data set from each of the draws ``picks``."""
-    problem = posterior.problem
-    sampler = Sampler(problem, tuple(problem.observed), 0, given=latent_draws(posterior, picks))
-    return joined(sampler.chunks(0, len(picks)))
+    return joined(_replicated(posterior.problem, latent_draws(posterior, picks), 0, len(picks)))

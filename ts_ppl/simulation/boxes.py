@@ -71,7 +71,9 @@ def completed(problem: Problem, records: dict[str, list[BoxRecord]]) -> dict[str
     unknown = tuple(site for site, each in records.items() if not all(r.identity or r.calls for r in each))
     if not unknown:
         return records
-    list(Sampler(problem, unknown, 0).chunks(0, NUM_EXAMPLES))
+    improper = (site for site in problem.sites.values() if site.has_improper_prior)
+    given = {site.name: problem.domain(site.name).project(np.ones(site.shape)) for site in improper}
+    list(Sampler(problem, unknown, 0, given=given).chunks(0, NUM_EXAMPLES))
     return records | {site: each for site, each in record_boxes(problem).items() if site in unknown}
 
 

@@ -13,6 +13,7 @@ from ts_ppl._core.limits import require_count, require_memory
 from ts_ppl._core.progress import progress
 from ts_ppl._core.seeds import Seed, entropy
 from ts_ppl._core.threads import single_blas
+from ts_ppl.model.generative import generative
 from ts_ppl.model.problem import Problem
 from ts_ppl.model.requirements import require_simulation
 from ts_ppl.simulation.chunking import Chunk, length
@@ -23,7 +24,7 @@ from ts_ppl.simulation.simulations import Simulations
 
 
 def _sampler(problem: Problem, num: int, seed: Seed, given: Mapping[str, Any] | None) -> Sampler:
-    require_simulation(problem)
+    require_simulation(problem, given or ())
     require_count("num", num)
     fixed = {name: np.asarray(value) for name, value in (given or {}).items()}
     for name, value in fixed.items():
@@ -31,7 +32,7 @@ def _sampler(problem: Problem, num: int, seed: Seed, given: Mapping[str, Any] | 
         if site is None or site.kind != "latent" or value.shape not in (site.shape, (num, *site.shape)):
             latents = {site.name: site.shape for site in problem.program.latents}
             raise ModelError(f"Cannot fix {name!r} at a value of shape {value.shape}. Choose from {latents}.")
-    return Sampler(problem, (*problem.targets, *problem.data_sites), entropy(seed), given=fixed)
+    return Sampler(generative(problem), (*problem.targets, *problem.data_sites), entropy(seed), given=fixed)
 
 
 def _pairs(problem: Problem, chunk: Chunk) -> Simulations:
@@ -82,6 +83,8 @@ def simulate(
         chunk_size: Draws in each task and each file. None follows ``num``.
 
     Returns ``Simulations``, whose ``params`` and ``data`` map site names to arrays ``(num, *site shape)``.
+    A series whose distribution reads the argument, as in ``Normal(phi * y[:-1])``, comes whole: it begins
+    with the bound first values.
     """
     sampler, runner = _sampler(problem, num, seed, given), Runner.of(executor, cache, chunk_size)
     # One batch size for any number of draws, so that they agree to the last bit; small, so few are wasted.
@@ -90,7 +93,7 @@ def simulate(
         8 * num * work.values, f"{num:,} simulations", "Ask for fewer; ts.train never holds them all."
     )
     if runner.cache:
-        require_model(runner.cache, problem, entropy(seed))
+        require_model(runner.cache, sampler.problem, entropy(seed))
     arrays: Chunk = {}
     with progress("Simulating", num, "draws") as bar, single_blas(), closing(runner.run(work, 0, num)) as run:
         done = 0

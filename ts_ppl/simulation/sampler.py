@@ -65,18 +65,20 @@ def _draw(
     keys: Any,
     given: Any,
     uniforms: Any,
+    first: Any,
 ) -> Any:
     """The values of the sites in ``names``, and the parameters of those in ``boxes``."""
 
-    def one(key: Any, given: dict[str, Any], uniforms: dict[str, Any]) -> Any:
+    def one(key: Any, given: dict[str, Any], uniforms: dict[str, Any], first: dict[str, Any]) -> Any:
         drawn = {site.name for site in program.sites.values() if site.sampled} - given.keys()
-        trace = program.trace(inputs, given, draw=drawn, key=key)
-        values = {name: trace[name]["value"] for name in names}
+        started = program.recursion.started(inputs, first) if program.recursion else inputs
+        trace = program.trace(started, given, draw=drawn, key=key)
+        values = {name: trace[name].get("series", trace[name]["value"]) for name in names}
         # The full sample of such a site is dead code, which JAX drops before compiling.
         values |= {name: quantile(trace[name]["base"], u).ravel() for name, u in uniforms.items()}
         return values, {name: trace[name]["base"].params for name in boxes}
 
-    return with_exact_callbacks(jax.vmap(one))(keys, given, uniforms)
+    return with_exact_callbacks(jax.vmap(one))(keys, given, uniforms, first)
 
 
 _draw_optimised = jax.jit(_draw, static_argnums=(0, 1, 2))
@@ -97,7 +99,7 @@ def _draw_sites(program: Program, names: tuple[str, ...], inputs: Any, keys: Any
 
 @dataclass(frozen=True, eq=False)
 class Sampler:
-    """Draws of the sites in ``names``.
+    """Draws of the sites in ``names``, from a problem in its ``generative`` form. A series comes whole.
 
     Attributes:
         ranks: For i.i.d. sites, the sample size and the order statistics to simulate in place of the sample.
@@ -106,6 +108,7 @@ class Sampler:
         repeats: This many consecutive draws share the values of the sites in ``shared``.
         light: A draw is so cheap that optimising its code would take longer than running it.
         on_device: These sites stay on an accelerator, if there is one.
+        starts: By series, a pool of first values. Each draw takes one at random in place of the bound ones.
     """
 
     problem: Problem
@@ -118,6 +121,7 @@ class Sampler:
     shared: tuple[str, ...] = ()
     light: bool = False
     on_device: tuple[str, ...] = ()
+    starts: Mapping[str, np.ndarray] = field(default_factory=dict)
 
     @property
     def slow(self) -> bool:
@@ -181,6 +185,8 @@ class Sampler:
             for shape in [problem.sites[name].shape]
         }
         uniforms = {name: self._uniforms(i, *self.ranks[name], numbers) for i, name in enumerate(self.ranks)}
+        scattered = numbers.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15) >> np.uint64(32)
+        first = {name: pool[scattered % len(pool)] for name, pool in self.starts.items()}
         if self.proposal or self.repeats > 1:
             keys = numbered_keys(self.entropy ^ 2**62, numbers // self.repeats)
             with jax.enable_x64(True):
@@ -200,7 +206,7 @@ class Sampler:
         def run() -> tuple[dict[str, Any], dict[str, Any]]:
             draw = _draw_quickly_compiled if self.light or called else _draw_optimised
             with jax.enable_x64(True):
-                return draw(problem.program, names, called, problem.inputs, keys, given, uniforms)
+                return draw(problem.program, names, called, problem.inputs, keys, given, uniforms, first)
 
         # Compiled code gives a box's parameters, Python calls it, and the same code runs again if it must.
         values, params = run()

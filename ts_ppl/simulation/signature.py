@@ -144,8 +144,11 @@ def _points(problem: Problem, names: Sequence[str]) -> dict[str, np.ndarray]:
         if name in read
     }
     kept = {name: np.empty((count, *program.sites[name].shape)) for name, count in counts.items()}
+    improper = [site.name for site in program.sites.values() if site.has_improper_prior]
     for block in _blocks(problem, np.arange(NUM_DRAWS if counts else 0)):
-        given = {name: _stand_ins(problem, name, len(block), rng) for name in program.black_boxes}
+        given = {
+            name: _stand_ins(problem, name, len(block), rng) for name in (*program.black_boxes, *improper)
+        }
         with jax.enable_x64(True):
             drawn = _prior_draws(program, tuple(counts), problem.inputs, given, numbered_keys(1, block))
         for name, points in kept.items():
@@ -156,7 +159,7 @@ def _points(problem: Problem, names: Sequence[str]) -> dict[str, np.ndarray]:
 
 
 def _stand_ins(problem: Problem, name: str, count: int, rng: np.random.Generator) -> np.ndarray:
-    """Values for a black box's site, over all the scales that its draws are likely to have."""
+    """Values for a black box's site or an improper prior, over all the scales that are likely."""
     shape = problem.sites[name].shape
     scales = 10 ** rng.uniform(-3, 6, (count, *(1,) * len(shape)))
     return problem.domain(name).project(scales * rng.normal(size=(count, *shape)))
