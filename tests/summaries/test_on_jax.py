@@ -12,7 +12,9 @@ from ts_ppl.summaries.block import Block
 from ts_ppl.summaries.iid.censored import CensoredQuantiles
 from ts_ppl.summaries.regression.least_squares import span
 from ts_ppl.summaries.series import dynamics
+from ts_ppl.summaries.series.given_start import ConditionalLeastSquares
 from ts_ppl.summaries.series.spectrum import sine_transform
+from ts_ppl.summaries.series.variance_profile import VarianceProfile
 
 ROWS = 60
 RNG = np.random.default_rng(0)
@@ -35,6 +37,8 @@ CASES = [
     (summaries.LeastSquares(), {"design": DESIGN, "domain": COUNTS}, RNG.poisson(2, REAL.shape)),
     (summaries.LeastSquares(), {"design": DESIGN, "domain": BINARY}, (REAL > 0).astype(int)),
     (CensoredQuantiles(np.array([1.0])), {}, REAL[..., :1].clip(max=1)),
+    (ConditionalLeastSquares(3), {}, REAL),
+    (VarianceProfile(1), {}, REAL[..., :1]),
     (dynamics.Dynamics(), {}, REAL),
     (dynamics.CrossLags(), {}, REAL),
     (dynamics.Ends(), {}, REAL),

@@ -32,6 +32,7 @@ class Context:
         score: ``score(anchors)`` gives a function from data sets to their log-likelihoods and scores.
         sizes: The range of sample sizes, if they vary.
         is_smooth: Is a block known to hold i.i.d. draws of one continuous distribution?
+        leads: For each series that reads its own argument, the number of first values that are given.
     """
 
     blocks: Sequence[Block]
@@ -44,14 +45,18 @@ class Context:
     masks: Mapping[str, np.ndarray]
     sizes: Sizes | None = None
     is_smooth: Callable[[Block], bool] = lambda block: False
+    leads: Mapping[str, int] = field(default_factory=dict)
 
     def probes(self) -> Data:
         """A few data sets, on which the user's code can be recognised by its values."""
         size = sum(block.rows * block.columns for block in self.blocks)
         data = self.examples(int(np.clip(_PROBE_VALUES // size, 2, NUM_PROBES)))[1]
         if self.sizes:  # the model may be bound to a size that the code cannot take
-            rows = len(data[self.sites[0]][0])
-            data = {site: data[site][:, np.arange(np.clip(rows, *self.sizes)) % rows] for site in data}
+            rows = {site: values.shape[1] for site, values in data.items() if values.shape[1:2] > (1,)}
+            data = {
+                **data,
+                **{s: data[s][:, np.arange(np.clip(n, *self.sizes)) % n] for s, n in rows.items()},
+            }
         return {site: np.array(values) for site, values in data.items()}
 
 

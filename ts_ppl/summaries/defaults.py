@@ -33,10 +33,12 @@ from ts_ppl.summaries.series.dynamics import (
     PooledLags,
     is_linear_gaussian,
 )
+from ts_ppl.summaries.series.given_start import ConditionalLeastSquares
+from ts_ppl.summaries.series.variance_profile import VarianceProfile
 from ts_ppl.summaries.series.volatility import are_clustered, are_white, innovations
 
 _FEW_VALUES = 32
-_FEW_COLUMNS = 8
+_FEW_COLUMNS, _MOST_LAGS = 8, 13
 _LONG_SERIES, _LONG_VECTOR = 100, 400
 Choice = list[tuple[TableSummary, Block]]
 
@@ -108,6 +110,10 @@ def _for_structured(block: Block, context: Context) -> Choice:
         # A long vector affords few anchors, so it is also read as a series.
         forms = QuadraticForms.of(block.covariance, block.design)
         return [(forms, block), *(_for_series(block, context) if block.rows > _LONG_VECTOR else [])]
+    plain = block.normal and block.width == 1 and block.design is None and block.precision is None
+    regression = _on_first_values(block, context)
+    if plain and regression and regression.leaves_only_noise(block.read(context.sample()), block):
+        return [(regression, block)]
     fits = block.width <= _FEW_COLUMNS and not block.domain.discrete and block.rows >= _LONG_SERIES
     if not (fits and are_clustered(shocks := innovations(block.read(context.sample()), block))):
         return _for_series(block, context)
@@ -115,7 +121,14 @@ def _for_structured(block: Block, context: Context) -> Choice:
     # Where the fit leaves nothing unexplained, further statistics would only carry noise into the estimate,
     # and bias too if the real data have heavier tails than the model, as returns do.
     alone = block.width == 1 and block.design is None and fit.limits is not None and are_white(shocks)
+    if alone and not fit.order and block.sites[0] in context.leads:
+        return [(fit, block), (VarianceProfile(context.leads[block.sites[0]]), block)]
     return [(fit, block), *([] if alone else _for_series(block, context))]
+
+
+def _on_first_values(block: Block, context: Context) -> ConditionalLeastSquares | None:
+    lead = min(max(context.leads.get(site, 0) for site in block.sites), _MOST_LAGS, block.rows // 4)
+    return ConditionalLeastSquares(lead) if lead and block.width <= _FEW_COLUMNS else None
 
 
 def _for_regression(block: Block, context: Context) -> Choice:
@@ -144,6 +157,8 @@ def _for_series(block: Block, context: Context) -> Choice:
     else:
         chosen = [(Autoregressive(method="burg"), block), (Ends(), block)]
         chosen += [(Spectrum(), block)] if block.width == 1 else []
+    if regression := _on_first_values(block, context):
+        chosen += [(regression, block)]
     if block.design is not None or block.precision is not None:
         chosen += [(LeastSquares(), block)]
     if block.design is not None and block.rows > 4 * block.design.shape[1] + 16:

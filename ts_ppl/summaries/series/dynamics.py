@@ -56,8 +56,8 @@ class Dynamics(TableSummary):
         for values in (size, level):
             standard = standardise(values)[2]
             sums = xp.cumsum(standard, axis=-1)
-            for lag in (2**k for k in range(8) if 2**k < rows / 4):
-                window = sums[..., lag:-1] - sums[..., : -lag - 1]
+            for lag in (2**k for k in range(8) if 2**k < (block.rows - 2) / 4):
+                window = sums[..., lag:-1] - sums[..., : -lag - 1]  # empty in a much shorter series
                 parts.append(xp.vecdot(standard[..., lag + 1 :], window) / (rows * lag))
         return side_by_side(*parts)
 
@@ -73,7 +73,9 @@ class CrossLags(TableSummary):
         matrix = solve_normal_equations(past @ past.mT, past @ present.mT, 1e-9).mT
         _, noise, shocks = standardise(present - matrix @ past)
         unscaled = matrix * sd / xp.where(sd > 0, sd, 1.0).mT
-        return side_by_side(squash(unscaled), xp.log(noise * sd + 1e-150), shocks @ shocks.mT / block.rows)
+        return side_by_side(
+            squash(unscaled), xp.log(noise * sd + 1e-150), shocks @ shocks.mT / table.shape[-1]
+        )
 
 
 @dataclass(frozen=True, eq=False)

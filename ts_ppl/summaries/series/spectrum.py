@@ -34,7 +34,7 @@ class Spectrum(TableSummary):
         real = block.domain.to_real(table)
         rows = real.shape[-1]
         power = sine_transform(real) ** 2
-        ends = np.array([k for k in (1, 2, 4, 8, 16, 32) if k < rows / 2], int)
+        ends = np.array([k for k in (1, 2, 4, 8, 16, 32) if k < block.rows / 2], int).clip(max=rows)
         bands = [side[..., :32].cumsum(-1)[..., ends - 1] / ends for side in (power, power[..., ::-1])]
         smooth = log_spread(power[..., :-2] + power[..., 1:-1] + power[..., 2:])
         angles = np.pi * (np.arange(rows - 2) + 0.5) / (rows - 2)

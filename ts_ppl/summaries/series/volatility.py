@@ -28,7 +28,7 @@ _CHECKS = [
 ]
 
 
-def _discounted(values: Any, decay: Any, start: Any) -> Any:
+def discounted(values: Any, decay: Any, start: Any) -> Any:
     """``s[0] = start`` and ``s[t + 1] = decay * s[t] + values[t]``, for one decay in each row.
 
     Matrix products run the recursion within strides of a few steps, and it recurs over the strides.
@@ -40,7 +40,7 @@ def _discounted(values: Any, decay: Any, start: Any) -> Any:
     padding = xp.zeros((count, -size % _STRIDE), dtype=values.dtype)
     strides = xp.concat([values, padding], axis=1).reshape(count, -1, _STRIDE)
     if size > _STRIDE:
-        start = _discounted((strides @ kernel[..., -1:])[..., 0], powers[:, -1:], start)
+        start = discounted((strides @ kernel[..., -1:])[..., 0], powers[:, -1:], start)
     kernel = xp.concat([kernel[..., :-1], powers[:, None, :-1]], axis=1)
     return (xp.concat([strides, start[..., None]], axis=-1) @ kernel).reshape(count, -1)[:, :size]
 
@@ -49,7 +49,7 @@ def _average(squares: Any, memory: Any) -> Any:
     """The exponentially weighted mean of the earlier squares. The first few stand in for those before."""
     weights = 0.8 ** np.arange(min(16, squares.shape[1]))
     start = squares[:, : len(weights)] @ (weights / weights.sum())[:, None]
-    return _discounted((1 - memory) * squares, memory, start)
+    return discounted((1 - memory) * squares, memory, start)
 
 
 def _gram(columns: list[Any], others: list[Any]) -> Any:
@@ -98,7 +98,7 @@ def _scoring_step(fit: _Garch, squares: Any) -> tuple[_Garch, Any]:
     average = _average(squares, memory)
     variance = floor + response * average
     precision = 1 / variance
-    rate = _discounted(average - squares, memory, xp.zeros_like(memory))
+    rate = discounted(average - squares, memory, xp.zeros_like(memory))
     slopes = [floor * precision, response * average * precision, response * memory * (1 - memory) * rate]
     slopes[2] = slopes[2] * precision
     gram = _gram(slopes, [*slopes, squares * precision - 1]) / 2
@@ -115,7 +115,7 @@ def _scoring_step(fit: _Garch, squares: Any) -> tuple[_Garch, Any]:
 def _mean_step(fit: _Garch, residuals: Any, variance: Any) -> Any:
     """A scoring step for the intercept, which also moves the variances. That matters if shocks are skewed."""
     xp, precision = namespace(residuals), 1 / variance
-    slope = _discounted(residuals, fit.memory, xp.zeros_like(fit.memory)) * precision
+    slope = discounted(residuals, fit.memory, xp.zeros_like(fit.memory)) * precision
     slope = slope * (fit.response * (fit.memory - 1))
     weighted = residuals * precision
     score = xp.sum(weighted, axis=1) + xp.vecdot(slope, residuals * weighted - 1)
@@ -137,8 +137,8 @@ def _checks(shocks: Any, log_variance: Any) -> Any:
     excess, zero = size - mean_size, xp.zeros_like(mean_size)
     scores = [
         *(_z_score(excess[:, k:] * excess[:, :-k]) for k in (1, 2)),
-        _z_score(excess * _discounted(excess, zero + 0.98, zero)),
-        _z_score(excess * _discounted(shocks, zero + 0.8, zero)),
+        _z_score(excess * discounted(excess, zero + 0.98, zero)),
+        _z_score(excess * discounted(shocks, zero + 0.8, zero)),
         _z_score(shocks * (log_variance - xp.mean(log_variance, axis=1, keepdims=True))),
         _z_score(shocks[:, 1:] * shocks[:, :-1]),
         _z_score(shocks * (size - 2 * _NORMAL_SIZE)),

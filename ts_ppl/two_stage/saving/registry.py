@@ -26,7 +26,7 @@ from ts_ppl.summaries.base import Applied
 from ts_ppl.summaries.block import Block
 from ts_ppl.summaries.iid import censored, harmonics, mixture
 from ts_ppl.summaries.regression import bands, excess_zeros, quadratic_forms
-from ts_ppl.summaries.series import dynamics
+from ts_ppl.summaries.series import dynamics, given_start, variance_profile
 from ts_ppl.two_stage.calibration import Calibration
 from ts_ppl.two_stage.design import Design
 from ts_ppl.two_stage.directions import Directions
@@ -91,6 +91,7 @@ CLASSES: dict[str, type] = {
     "summary.autoregressive": summaries.Autoregressive,
     "summary.bands": bands.Bands,
     "summary.censored_quantiles": censored.CensoredQuantiles,
+    "summary.conditional_least_squares": given_start.ConditionalLeastSquares,
     "summary.cross_lags": dynamics.CrossLags,
     "summary.dynamics": dynamics.Dynamics,
     "summary.ends": dynamics.Ends,
@@ -108,6 +109,7 @@ CLASSES: dict[str, type] = {
     "summary.quadratic_forms": quadratic_forms.QuadraticForms,
     "summary.quantiles": summaries.Quantiles,
     "summary.spectrum": summaries.Spectrum,
+    "summary.variance_profile": variance_profile.VarianceProfile,
     "summary.volatility": summaries.Volatility,
     "rule": base.Rule,
     "step.pilot": pilot.Pilot,
