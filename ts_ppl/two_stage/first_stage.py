@@ -1,6 +1,6 @@
 """The first stage of an estimator: its summaries, side by side."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -63,6 +63,8 @@ class FirstStage:
         """For a ``summary=`` argument. None chooses from the structure of the data."""
         parts = default_parts(context) if summary is None else attach(summary, context)
         for part in parts if context.sizes else ():
+            if isinstance(part, Applied) and part.block.kind == "plain":  # a single row stays one
+                continue
             if isinstance(getattr(part, "summary", part), ScorePart | Identity | LeastSquares):
                 raise ModelError(
                     f"The summary {part.description} is tied to one sample size. Choose another, such as "
@@ -78,14 +80,14 @@ class FirstStage:
         usable = inputs.finite() & np.isfinite(targets).all(1)
         return replace(self, directions=Directions.fit(inputs.core[usable], targets[usable], columns))
 
-    def at(self, size: int) -> "FirstStage":
-        """A first stage of the same kind for one sample size."""
+    def at(self, sizes: Mapping[str, int]) -> "FirstStage":
+        """A first stage of the same kind for one sample size at each site."""
         if self.sizes is None:
             return self
         parts = list(self.parts)
         for i, part in enumerate(parts):
-            if isinstance(part, Applied):
-                rows = part.block.rows // nominal_size(self.sizes) * size
+            if isinstance(part, Applied) and part.block.kind == "iid":
+                rows = part.block.rows // nominal_size(self.sizes) * sizes[part.block.sites[0]]
                 parts[i] = replace(part, block=replace(part.block, rows=rows))
         return replace(self, parts=tuple(parts), sizes=None)
 
@@ -121,7 +123,7 @@ class FirstStage:
                     summaries.append(side_by_side(quantiles.interpolate(statistics, ranks[site][1], size)))
                 else:
                     summaries.append(_in_pieces(part, data))
-        return [*summaries, data[SIZE][:, None]] if self.sizes else summaries
+        return [*summaries, data[SIZE].reshape(len(data[SIZE]), -1)] if self.sizes else summaries
 
     def encode(self, summaries: Sequence[np.ndarray]) -> Inputs:
         """What the second stage sees of the output of ``summarise``."""
@@ -137,7 +139,11 @@ class FirstStage:
             if self.sizes:
                 # The best weights on the summaries, and their bias, change with the size.
                 known, small = np.log(summaries[-1]), (self.sizes[0] / summaries[-1]) ** 0.5
-                extra = np.concatenate([extra, small, small**2, small * core, small * extra], axis=1)
+                by_size = [each[:, None] * part for each in small.T for part in (core, extra)]
+                if known.shape[1] > 1:  # separate samples are pooled by their shares of the rows
+                    total = summaries[-1].sum(1, keepdims=True)
+                    by_size += [share[:, None] * core for share in (summaries[-1] / total).T[1:]]
+                extra = np.concatenate([extra, small, small**2, *by_size], axis=1)
                 core = np.concatenate([core, known], axis=1)
         return Inputs(np.concatenate(by_part, axis=1), core, extra, known)
 
@@ -148,7 +154,7 @@ class FirstStage:
             for part, summary in zip(self.parts, summaries, strict=False):
                 names += part.names(part.encode(summary[:1]).core.shape[1])
         names += ["estimated direction"] * (len(self.directions.columns) if self.directions else 0)
-        return [*names, "sample size"] if self.sizes else names
+        return [*names, *["sample size"] * summaries[-1].shape[1]] if self.sizes else names
 
 
 def _constants(part: Part, context: Context) -> np.ndarray:

@@ -14,6 +14,7 @@ import numpy as np
 from ts_ppl._core.domain import Domain
 from ts_ppl._core.errors import FitError, ModelError
 from ts_ppl.losses import Squared
+from ts_ppl.model.generative import bound_data
 from ts_ppl.regressors.automatic import fit_automatically
 from ts_ppl.regressors.base import Examples, Guess, Inputs, Rule, Task
 from ts_ppl.regressors.linear.correction import corrected
@@ -102,15 +103,17 @@ def _bound_summaries(stages: TrainedStages, collector: Collector) -> Inputs | No
     """None if no data are bound, or if they are one value throughout, as a placeholder is."""
     problem, sizes = collector.source.problem, stages.reader.sizes
     assert problem is not None
-    data = {site: problem.observed[site][None] for site in stages.reader.shapes if site in problem.observed}
+    data = {
+        site: values[None] for site, values in bound_data(problem).items() if site in stages.reader.shapes
+    }
     if len(data) < len(stages.reader.shapes) or all(
         v.size > 1 and (v == v.flat[0]).all() for v in data.values()
     ):
         return None
     if sizes:
-        if (size := next(iter(data.values())).shape[1]) != np.clip(size, *sizes):
+        data[SIZE] = stages.reader.lengths(data)
+        if (data[SIZE] != np.clip(data[SIZE], *sizes)).any():
             return None
-        data[SIZE] = np.array([size])
     inputs = stages.first_stage.encode(stages.first_stage.summarise(data))
     return inputs if inputs.finite().all() else None
 

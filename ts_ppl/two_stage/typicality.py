@@ -48,7 +48,7 @@ class Typicality:
         draft = cls(detrender, ranges[0], ranges[1], np.zeros(4), names, target_names, false_alarm, flat)
         if guess.known.size:
             departures = draft._statistics(training.inputs, guess, guess)[:2]
-            draft = replace(draft, by_size=_levels_by_size(guess.known[:, 0], departures))
+            draft = replace(draft, by_size=_levels_by_size(guess.known.min(1), departures))
         statistics = draft._statistics(
             held.inputs, rule.steps[0].apply(held.inputs, None), predictions.held_out
         )
@@ -67,7 +67,7 @@ class Typicality:
         if len(self.by_size):
             sizes, *levels = self.by_size.T
             departures = [
-                values / np.interp(guess.known, sizes, level)
+                values / np.interp(guess.known.min(1, keepdims=True), sizes, level)
                 for values, level in zip(departures, levels, strict=True)
             ]
         return [
