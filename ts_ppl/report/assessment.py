@@ -15,9 +15,9 @@ from ts_ppl._core.progress import progress
 from ts_ppl._core.seeds import Seed, generator
 from ts_ppl.bounds.bound import crlb, rough_variances
 from ts_ppl.bounds.point import Values, latent_values
-from ts_ppl.bounds.regularity import parameters
-from ts_ppl.model.problem import Problem
+from ts_ppl.model.problem import Problem, require_problem
 from ts_ppl.model.requirements import require_simulation
+from ts_ppl.model.roles import continuous_parameters
 from ts_ppl.report.trials import Experiment, as_method, labelled
 from ts_ppl.results.display import Printable, Printout
 from ts_ppl.two_stage import Estimator
@@ -94,7 +94,7 @@ def _points(problem: Problem, at: Any) -> dict[Any, tuple[Any, Values]]:
 
 def _bounds(problem: Problem, point: Any, truth: Values, rng: np.random.Generator) -> Values:
     """The bound for each simulated data set."""
-    names = [site.name for site in parameters(problem.program)]
+    names = [site.name for site in continuous_parameters(problem.program)]
     if point is None or any(name not in latent_values(problem, point) for name in names):
         return rough_variances(problem, {name: truth[name] for name in names}, rng)
     count = len(truth[names[0]])
@@ -170,7 +170,8 @@ def assess(
         repeats: The number of data sets for each point.
         prob: The probability of the intervals.
     """
-    require_simulation(problem)
+    require_problem(problem)
+    require_simulation(problem, () if at is None else problem.sites)  # each point is checked when it is run
     require_count("repeats", repeats, 2)
     require_probability("prob", prob)
     methods = {label: as_method(problem, label, e) for label, e in labelled(estimators).items()}

@@ -11,9 +11,9 @@ import pandas as pd
 from ts_ppl._core.errors import ModelError, ReliabilityWarning
 from ts_ppl._core.labels import entry_names, flatten
 from ts_ppl.bounds.point import Values
-from ts_ppl.bounds.regularity import parameters
-from ts_ppl.model.interventions import plain_argument
+from ts_ppl.model.generative import data_argument
 from ts_ppl.model.problem import Problem
+from ts_ppl.model.roles import continuous_parameters
 from ts_ppl.report.outcomes import is_posterior, point_estimate
 from ts_ppl.report.ranks import NUM_DRAWS, truth_ranks
 from ts_ppl.results.estimate import interval_ends
@@ -47,7 +47,7 @@ def as_method(problem: Problem, label: str, estimator: Any) -> BatchMethod:
             f"Estimator {label!r} is a {type(estimator).__name__}. Pass a result of ts.train, "
             "or a function of a Batch such as ts.mle or ts.posterior."
         )
-    arguments = {site: plain_argument(problem, site) or "" for site in problem.data_sites}
+    arguments = {site: data_argument(problem, site) or "" for site in problem.data_sites}
     for site, argument in arguments.items():
         if argument not in problem.arguments.named:
             raise ModelError(
@@ -75,7 +75,7 @@ class Experiment:
 
         Sites that are not ``held`` are drawn from the prior. The data are never all in memory.
         """
-        names = (*self.problem.targets, *(site.name for site in parameters(self.problem.program)))
+        names = (*self.problem.targets, *(site.name for site in continuous_parameters(self.problem.program)))
         wider = replace(self.problem, targets=tuple(dict.fromkeys(names)))
         truths: list[Values] = []
         parts: dict[str, list[Values]] = {label: [] for label in self.methods}

@@ -6,7 +6,7 @@ from ts_ppl._core.errors import ModelError
 from ts_ppl._core.labels import flatten
 from ts_ppl._core.limits import require_count, require_memory
 from ts_ppl._core.seeds import generator
-from ts_ppl.model.resizing import sample_size
+from ts_ppl.model.resizing import sample_sizes
 from ts_ppl.regressors.automatic import fit_automatically
 from ts_ppl.regressors.base import Inputs, Task
 from ts_ppl.results.estimate import Estimate
@@ -39,7 +39,7 @@ def near_data(stages: TrainedStages, source: ModelSource) -> tuple[FirstStage, I
     The source gets the estimator's targets, and any cache is checked.
     """
     support, problem, plan = stages.support, source.problem, source.plan
-    first_stage = stages.first_stage.at(sample_size(problem)) if plan.sizes else stages.first_stage
+    first_stage = stages.first_stage.at(sample_sizes(problem)) if plan.sizes else stages.first_stage
     if missing := support.shapes.keys() - problem.sites.keys():
         raise ModelError(
             f"The estimator's parameter {min(missing)!r} is no site of this model. "

@@ -19,6 +19,7 @@ from ts_ppl._core.seeds import entropy, generator
 from ts_ppl.distributions import BlackBox
 from ts_ppl.distributions.supports import bounds
 from ts_ppl.model.feedback import reads_data
+from ts_ppl.model.generative import data_domains, data_shapes, generative, leads
 from ts_ppl.model.problem import Problem
 from ts_ppl.model.requirements import require_simulation
 from ts_ppl.model.rows import local_sites
@@ -26,6 +27,7 @@ from ts_ppl.simulation import Simulations
 from ts_ppl.simulation.cache import Cache, Stream
 from ts_ppl.simulation.chunking import Chunk, cut, joined, length
 from ts_ppl.simulation.draws import whole_draws
+from ts_ppl.simulation.first_values import with_varied_starts
 from ts_ppl.simulation.identity import distribution_digest, require_facts, require_model
 from ts_ppl.simulation.runner import Runner
 from ts_ppl.simulation.sampler import Sampler, order_statistic_cost
@@ -184,11 +186,12 @@ class Source(ABC):
             sum(int(np.prod(shape)) for shape in self.shapes.values()),
             lambda: self.sample,
             examples,
-            functools.partial(score_function, self.problem, self.plan.seed),
+            functools.partial(score_function, self.problem, self.plan.seed, proposal=self.plan.proposal),
             self.plan.seed,
             data_masks(self.problem) if self.problem else {},
             self.plan.sizes,
             self.is_smooth,
+            leads(self.problem) if self.problem else {},
         )
 
 
@@ -198,13 +201,13 @@ class ModelSource(Source):
     problem: Problem
 
     def __init__(self, problem: Problem, plan: SimulationPlan):
-        require_simulation(problem)
         _require_proposal(plan.proposal, problem)
+        require_simulation(problem, plan.proposal)
+        problem = generative(problem)
         self.problem, self.plan = problem, plan
         targets = training_targets(problem, plan.sizes is not None, plan.indicators)
         self.shapes = {name: problem.sites[name].shape for name in targets}
-        self.data_shapes = {name: problem.sites[name].shape for name in problem.data_sites}
-        self.data_domains = {name: problem.domain(name) for name in problem.data_sites}
+        self.data_shapes, self.data_domains = data_shapes(problem), data_domains(problem)
         self._costs = {name: order_statistic_cost(problem, name) for name in problem.data_sites}
         latents = [site.name for site in problem.program.of_kind("latent")]
         nuisance = {site.name for site in local_sites(problem.program)} - set(targets)
@@ -218,6 +221,7 @@ class ModelSource(Source):
             repeats=plan.repeats,
             shared=tuple(n for n in latents if n not in nuisance or n in needed or n in plan.proposal),
         )
+        self._sampler = with_varied_starts(self._sampler)
         self.slow = self._sampler.slow
 
     @functools.cached_property
@@ -301,7 +305,7 @@ class RecordedSource(Source):
     """Given pairs. A model, if there is one, says what the data are like."""
 
     def __init__(self, pairs: Simulations, plan: SimulationPlan, problem: Problem | None = None):
-        self.problem, self.plan, repeats = problem, plan, plan.repeats
+        self.problem, self.plan, repeats = problem and generative(problem), plan, plan.repeats
         self.available = len(pairs) // repeats * repeats
         self._model = model = (
             None if problem is None else ModelSource(problem, replace(plan, repeats=1, limit=None))

@@ -174,7 +174,7 @@ class TrainedStages:
         count, width = len(sets.labels), len(self.support.low)
         if count > 1:
             require_memory(count * (48 * width + 50), f"{count:,} estimates", "Pass the data sets in parts.")
-        known = np.zeros((count, int(self.first_stage.sizes is not None)))
+        known = np.zeros((count, len(self.reader.groups) if self.first_stage.sizes else 0))
         centre, scale, point = np.full((3, count, width), np.nan)
         answers = _Answers(
             Guess(centre, scale, point, known),
@@ -202,7 +202,7 @@ class TrainedStages:
                     data = {site: np.delete(values, list(faults), 0) for site, values in data.items()}
                 data = {site: self.reader.domains[site].wrap(values) for site, values in data.items()}
                 if self.first_stage.sizes:
-                    data[SIZE] = np.full(len(rows), next(iter(data.values())).shape[1])
+                    data[SIZE] = self.reader.lengths(data)
                 if len(rows):
                     positions.append(rows)
                     summaries.append(self.first_stage.summarise(data))

@@ -93,7 +93,8 @@ def train(
             where the risk is worst. Minimax with 1 bounds the largest error, not the largest risk.
         proposal: Distributions to draw from instead of the priors, by site.
         weight: A function of the parameter dict that weights each draw's loss.
-        sizes: For i.i.d. data, the least and the greatest number of rows that the estimator should take.
+        sizes: The least and the greatest number of rows that the estimator should take, for i.i.d. data or
+            a series. Sites that are bound to different lengths vary independently.
         slack: For minimax, the share of the least worst risk that may be given up for a lower average risk.
         tail: For minimax, the probability cut from each unbounded side of a prior.
         false_alarm: The share of the model's own data that may be called ``"atypical"``.
