@@ -133,7 +133,7 @@ def test_models_and_options_that_cannot_vary_in_size_are_refused():
         "'total' depends.*targets=": lambda mean, n: dist.Normal(
             [numpyro.deterministic("total", n * mean), mean][1]
         ),
-        "depend on one another": lambda mean, n: dist.GaussianRandomWalk(abs(mean) + 1, n),
+        "need 24 rows": lambda mean, n: dist.GaussianRandomWalk(abs(mean) + 1, n),
     }
     for cause, distribution in distributions.items():
         with pytest.raises(ts.ModelError, match=cause):

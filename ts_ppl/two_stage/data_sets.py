@@ -1,7 +1,7 @@
 """Many data sets, read from whatever the user holds and handed out in chunks of bounded memory."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +11,7 @@ from pandas.api.typing import DataFrameGroupBy, Resampler, SeriesGroupBy
 from ts_ppl._core.errors import DataError
 from ts_ppl._core.limits import require_no_times
 from ts_ppl.batching.batch import Batch, Group, aligned, split
+from ts_ppl.model.generative import bound_data, generative
 from ts_ppl.model.problem import Problem
 from ts_ppl.model.requirements import or_posterior
 from ts_ppl.two_stage.reader import Reader, SizeError
@@ -41,8 +42,9 @@ class DataSets(NamedTuple):
                 ]
             return
         valid = np.delete(np.arange(len(self.labels)), list(self.invalid))
-        sizes = np.array([sum(column[i].size for column in columns.values()) for i in valid.tolist()], int)
-        order = np.argsort(-sizes, kind="stable")
+        each = np.array([[column[i].size for i in valid.tolist()] for column in columns.values()], int)
+        sizes = each.sum(0)
+        order = np.lexsort([*each, -sizes])
         while len(order):
             chunk, order = np.split(order, [_step(sizes[order[0]])])
             yield [
@@ -50,7 +52,7 @@ class DataSets(NamedTuple):
                     rows,
                     {site: np.stack([column[i] for i in rows.tolist()]) for site, column in columns.items()},
                 )
-                for rows in np.split(valid[chunk], np.flatnonzero(np.diff(sizes[chunk])) + 1)
+                for rows in np.split(valid[chunk], np.flatnonzero(np.diff(each[:, chunk]).any(0)) + 1)
             ]
 
 
@@ -116,14 +118,19 @@ def _from_columns(reader: Reader, data: Mapping[str, Any]) -> DataSets:
     return DataSets(labels, columns, {})
 
 
-def _from_items(reader: Reader, labels: pd.Index | None, items: Sequence[Any]) -> DataSets:
+def _from_items(
+    reader: Reader,
+    labels: pd.Index | None,
+    items: Sequence[Any],
+    read: Callable[[Any], Any] = lambda item: item,
+) -> DataSets:
     if not len(items):
         raise DataError("There are no data sets. Pass at least one.")
     columns: dict[str, list[np.ndarray | None]] = {site: [] for site in reader.shapes}
     errors: dict[int, DataError] = {}
     for i, item in enumerate(items):
         try:
-            by_site: Mapping[str, np.ndarray] = reader.one(item)
+            by_site: Mapping[str, np.ndarray] = reader.one(read(item))
         except DataError as error:
             by_site, errors[i] = {}, error
         for site, column in columns.items():
@@ -136,18 +143,18 @@ def _from_items(reader: Reader, labels: pd.Index | None, items: Sequence[Any]) -
 
 def _from_batch(reader: Reader, batch: Batch) -> DataSets:
     """The data as the sites observe them, checked against what the estimator was trained for."""
-    bound = batch.problem
+    bound, observed = batch.problem, bound_data(batch.problem)
     if (
         not reader.masks
         and reader.design is not None
         and set(reader.arguments.values()) == batch.arguments.keys()
-        and all(
-            site in bound.observed and reader.fits(site, bound.sites[site].shape) for site in reader.shapes
-        )
+        and all(site in observed and reader.fits(site, observed[site].shape) for site in reader.shapes)
     ):
         reader.require_design(bound)
         data = {site: batch.arguments[str(path)] for site, path in reader.arguments.items()}
         return _from_columns(reader, data)._replace(labels=batch.labels)
+    if generative(bound) is not bound:  # data and design share arguments, so each member is read for itself
+        return _from_items(reader, batch.labels, range(len(batch)), batch.member)
     columns: dict[str, list[np.ndarray | None]] = {site: [None] * len(batch) for site in reader.shapes}
     invalid = dict(batch.invalid)
     for group in batch.groups:
@@ -170,11 +177,11 @@ def _from_batch(reader: Reader, batch: Batch) -> DataSets:
                     f"estimator is tied to one design. Train one for each{or_posterior(bound)}."
                 )
         for site, column in columns.items():
-            observed = group.observations[site]
+            seen = group.observations[site]
             for i in members:
-                values, row, true_rows = observed.value[i], int(group.rows[i]), group.true_rows(site, i)
+                values, row, true_rows = seen.value[i], int(group.rows[i]), group.true_rows(site, i)
                 try:
-                    reader.require_mask(site, np.broadcast_to(observed.mask[i], values.shape)[true_rows])
+                    reader.require_mask(site, np.broadcast_to(seen.mask[i], values.shape)[true_rows])
                     column[row] = values[true_rows]
                 except DataError as error:
                     invalid[row] = str(error)

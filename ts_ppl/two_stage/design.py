@@ -7,8 +7,9 @@ from functools import cached_property
 from typing import Any
 from weakref import WeakSet
 
+from ts_ppl.model.generative import without_data
 from ts_ppl.model.problem import Problem
-from ts_ppl.model.resizing import resized, sample_size
+from ts_ppl.model.resizing import resized, sample_sizes
 from ts_ppl.model.rows import local_sites
 from ts_ppl.simulation.boxes import BoxRecord, box_difference, completed, record_boxes
 from ts_ppl.simulation.probe_signature import ProbeSignature
@@ -21,7 +22,7 @@ class Design:
 
     Attributes:
         source: The problem of training, or what is left of it outside that process.
-        any_size: The number of i.i.d. rows does not count.
+        any_size: The number of rows does not count.
         boxes: What each black box did in training.
     """
 
@@ -33,7 +34,8 @@ class Design:
     @classmethod
     def of(cls, problem: Problem, targets: Sequence[str]) -> "Design":
         # A callback may do something else later, so its values are taken now.
-        source = Signature.of(problem, targets) if problem.program.has_callbacks else problem
+        blank = without_data(problem)
+        source = Signature.of(blank, targets) if problem.program.has_callbacks else blank
         design = cls(source, tuple(targets), boxes=record_boxes(problem))
         design._problems.add(problem)
         return design
@@ -72,7 +74,7 @@ class Design:
         """How ``problem`` differs, as a clause for a message; None if the estimator serves it."""
         if problem in self._problems:
             return None
-        digest = problem.design_digest(self.targets)
+        digest = without_data(problem).design_digest(self.targets)
         if digest not in self._digests or problem.program.recording.opaque:
             if clause := self._other_behaviour(problem):
                 return clause
@@ -85,14 +87,19 @@ class Design:
             rows = [*problem.data_sites, *(site.name for site in local_sites(problem.program))]
             return self.source.difference(problem, self.targets, rows if self.any_size else ())
         if self.any_size:
-            if (alike := resized(problem, self._training_size(problem))) is None:
+            if (alike := resized(problem, self._training_sizes(problem))) is None:
                 return "the model's rows cannot be brought to the number that it was trained with"
             problem = alike
+        problem = without_data(problem)
         known = problem.design_digest(self.targets) in self._digests and not problem.program.has_callbacks
         clause = None if known else self._signature.difference(problem, self.targets)
         return clause or box_difference(self._boxes, problem)
 
-    def _training_size(self, problem: Problem) -> int:
+    def _training_sizes(self, problem: Problem) -> dict[str, int]:
         if isinstance(self.source, Problem):
-            return sample_size(self.source)
-        return ast.literal_eval(self.source.labels[problem.data_sites[0]]["shape"])[0]
+            return sample_sizes(self.source)
+        labels = self.source.labels
+        shapes = {
+            name: ast.literal_eval(labels[name]["shape"]) for name in problem.data_sites if name in labels
+        }
+        return {name: shape[0] for name, shape in shapes.items() if shape[:1] > (1,)}

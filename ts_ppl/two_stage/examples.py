@@ -125,6 +125,9 @@ class Collector:
         cost = sum(self.source.cost(site, sizes.get(site)) for site in self.source.data_shapes)
         tables = [part for part in self.first_stage.parts if isinstance(part, Applied)]
         cost += int(sum(part.summary.effort * part.block.rows * part.block.columns for part in tables))
+        # An estimator for series of all lengths stands in for several, and gets their simulations.
+        if self.source.plan.sizes and any(block.kind == "series" for block in self.source.blocks):
+            cost //= 3
         return int(max(_VALUE_BUDGET / cost, 4000 if cost < 1e6 else 1000))
 
     def examples(self, count: int) -> Examples:
@@ -164,7 +167,8 @@ class Collector:
         """The share of failures among the unusable pairs, judged from the first few hundred."""
         source = self.source
         pairs = {name: np.asarray(values) for name, values in source.sample.items()}
-        data, targets = np.abs(flatten(pairs, source.data_shapes)), np.abs(flatten(pairs, source.shapes))
+        shapes = {name: pairs[name].shape[1:] for name in source.data_shapes}
+        data, targets = np.abs(flatten(pairs, shapes)), np.abs(flatten(pairs, source.shapes))
         # Overflow is the far end of a range of huge values, whereas a solver that gives up jumps to infinity.
         reaches_far = (np.isfinite(data) & (data > 1e30)).any() or (
             np.isfinite(targets) & (targets > 1e15)

@@ -10,6 +10,7 @@ import numpyro.distributions as dist
 
 from ts_ppl._core.domain import Domain
 from ts_ppl.distributions import BlackBox
+from ts_ppl.model.generative import data_domains, data_shapes, leads
 from ts_ppl.model.problem import Problem
 from ts_ppl.model.rows import local_sites
 from ts_ppl.model.sites import Site
@@ -78,9 +79,7 @@ def _with_domain(block: Block, domains: Mapping[str, Domain], shapes: Mapping[st
 
 def model_blocks(problem: Problem, targets: Sequence[str], draws: Callable[[], Data]) -> list[Block]:
     """The blocks of a problem. ``draws`` gives prior draws of every site, and is called only if needed."""
-    shapes = {name: problem.sites[name].shape for name in problem.data_sites}
-    masks = data_masks(problem)
-    domains = {name: problem.domain(name) for name in shapes}
+    shapes, masks, domains = data_shapes(problem), data_masks(problem), data_domains(problem)
     blocks = []
     for block in _groups(shapes, masks, lambda name: problem.sites[name].statement):
         block = _described(problem, _with_domain(block, domains, shapes))
@@ -187,8 +186,10 @@ def _examined(
     draws = {name: values[: max(4, _PROBE_VALUES // size)] for name, values in draws.items()}
     rows = block.rows if block.keep is None else len(block.keep)
     nuisance = [s.name for s in local_sites(problem.program) if s.kind == "latent" and s.name not in targets]
-    by_row = [*block.sites, *(name for name in nuisance if problem.sites[name].shape[:1] == (rows,))]
-    if not block.stacked and not cells and are_exchangeable(problem, draws, by_row):
+    first = {lead for name, lead in leads(problem).items() if name in block.sites}
+    lengths = {(rows - lead,) for lead in (0, *first)}
+    by_row = [*block.sites, *(name for name in nuisance if problem.sites[name].shape[:1] in lengths)]
+    if not (block.stacked or cells or first) and are_exchangeable(problem, draws, by_row):
         return block
     # Holding the noise still leaves the part of each distribution that the covariates shape.
     noise = [name for name in (*problem.data_sites, *nuisance) if problem.sites[name].sampled]
@@ -198,6 +199,8 @@ def _examined(
     for values in ({**draws, **still}, {**central, **still}):
         parameters = parameters_at(problem, values)
         by_site = [parameters[name] for name in by_row]
+        if first:
+            by_site = [{path: _from_the_start(p, rows) for path, p in site.items()} for site in by_site]
         if block.stacked:
             paths = [path for path in by_site[0] if all(path in site for site in by_site)]
             by_site = [{path: _stacked([site[path] for site in by_site]) for path in paths}]
@@ -208,7 +211,7 @@ def _examined(
                 for role in _roles(name, block):
                     by_role.setdefault(role, []).append(matrix if block.keep is None else matrix[block.keep])
     sites = [problem.sites[name] for name in block.sites]
-    ordered = any(s.scanned or s.event_dim == len(s.shape) > 0 for s in sites)
+    ordered = any(s.scanned or s.event_dim == len(s.shape) > 0 or s.name in s.parents for s in sites)
     linked = ordered or any(s.parents & set(noise) for s in sites)
     if block.stacked:
         linked = any(len(s.parents) != len(sites[0].parents) or s.parents != sites[0].parents for s in sites)
@@ -257,6 +260,16 @@ def _stacked(parameters: Sequence[Parameter]) -> Parameter:
     """One parameter of each site of a loop, as that of a site with a row for each."""
     columns = [np.reshape(values, (len(values), -1))[:, 0] for values, _, _ in parameters]
     return Parameter(np.stack(columns, 1), parameters[0].link, 1)
+
+
+def _from_the_start(parameter: Parameter, rows: int) -> Parameter:
+    """A parameter of a series, with its first row repeated for the first values."""
+    values, _, axis = parameter
+    if axis is None or values.shape[axis] == 1:
+        return parameter
+    return parameter._replace(
+        values=values.take(np.arange(values.shape[axis] - rows, values.shape[axis]).clip(0), axis)
+    )
 
 
 def _per_cell(parameter: Parameter, cells: tuple[int, ...]) -> Parameter:

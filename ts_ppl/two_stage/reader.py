@@ -14,9 +14,10 @@ from ts_ppl._core.domain import Domain
 from ts_ppl._core.errors import DataError
 from ts_ppl._core.limits import require_no_times
 from ts_ppl.batching.batch import Batch
-from ts_ppl.model.interventions import plain_argument
+from ts_ppl.model.generative import bound_data, data_argument, data_domains, data_shapes, without_data
 from ts_ppl.model.problem import Problem
 from ts_ppl.model.requirements import or_posterior
+from ts_ppl.model.resizing import size_groups
 from ts_ppl.two_stage.design import Design
 from ts_ppl.two_stage.layout import data_masks
 
@@ -25,11 +26,14 @@ class SizeError(DataError):
     """A data set does not have the shape that the estimator was trained for."""
 
 
-def _has_covariates(problem: Problem) -> bool:
+def has_covariates(problem: Problem) -> bool:
     """Does the sampling distribution read an array with about an entry for each row, or more?"""
-    sites = problem.data_sites
+    problem, sites = without_data(problem), problem.data_sites
     rows = min((problem.sites[name].shape or (1,))[0] for name in sites)
     arrays = {path: problem.inputs[path] for path in problem.program.inputs_read(sites, "base", "value")}
+    for series in problem.program.recursion.series.values() if problem.program.recursion else ():
+        if series.path in arrays:
+            arrays[series.path] = arrays[series.path].ravel()[series.positions.size :]  # as many as are left
     return any(
         array.size > max(rows / 2, 1) and (path in problem.traced or (array != array.flat[0]).any())
         for path, array in arrays.items()
@@ -59,12 +63,12 @@ class Reader:
     def for_problem(cls, problem: Problem, targets: Sequence[str]) -> "Reader":
         sites = problem.data_sites
         return cls(
-            {name: problem.sites[name].shape for name in sites},
-            {name: problem.domain(name) for name in sites},
-            {name: plain_argument(problem, name) if len(sites) <= 4 else None for name in sites},
+            data_shapes(problem),
+            data_domains(problem),
+            {name: data_argument(problem, name) if len(sites) <= 4 else None for name in sites},
             data_masks(problem),
             Design.of(problem, targets),
-            _has_covariates(problem),
+            has_covariates(problem),
         )
 
     @classmethod
@@ -77,7 +81,7 @@ class Reader:
             return self
 
         def one_row(bound: np.ndarray, site: str) -> np.ndarray:
-            return bound[:1] if bound.ndim == len(self.shapes[site]) else bound
+            return bound[:1] if bound.ndim == len(self.shapes[site]) > 0 else bound
 
         domains = {
             s: replace(d, low=one_row(d.low, s), high=one_row(d.high, s)) for s, d in self.domains.items()
@@ -90,7 +94,7 @@ class Reader:
             raise DataError("estimate takes one data set. Use estimate_many for a batch.")
         if isinstance(data, Problem):
             self.require_design(data)
-            data = {name: data.observed[name] for name in self.shapes}
+            data = {name: values for name, values in bound_data(data).items() if name in self.shapes}
         elif isinstance(data, pd.DataFrame) and self.shapes.keys() <= set(data.columns):
             data = self._table_columns(data)
         elif not isinstance(data, Mapping):
@@ -105,10 +109,26 @@ class Reader:
         return arrays
 
     def require_paired(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
-        if self.sizes and len({shape[0] for shape in shapes.values()}) > 1:
-            raise SizeError(
-                f"The sites' rows belong together, but their shapes are {shapes}. Make them match."
-            )
+        for group in self.groups:
+            if len({shapes[site][0] for site in group}) > 1:
+                raise SizeError(
+                    f"The rows of sites {list(group)} belong together, but their shapes are {shapes}. "
+                    "Make them match. If they are separate samples, bind them to different lengths for "
+                    "training."
+                )
+
+    @cached_property
+    def groups(self) -> list[tuple[str, ...]]:
+        """The sites whose number of rows may vary, by those that share it."""
+        return size_groups(self.shapes) if self.sizes else []
+
+    def lengths(self, data: Mapping[str, np.ndarray]) -> np.ndarray:
+        """The number of rows of each group, ``(data sets, groups)``, for stacked data."""
+        shapes = [data[group[0]].shape for group in self.groups]
+        return np.tile([shape[1] for shape in shapes], (shapes[0][0], 1))
+
+    def _range(self, site: str) -> tuple[int, int] | None:
+        return self.sizes if self.shapes[site][:1] > (1,) else None
 
     def _table_columns(self, table: pd.DataFrame) -> dict[str, Any]:
         """The sites' columns, unless the model could read the table in another way."""
@@ -154,10 +174,10 @@ class Reader:
         return array
 
     def fits(self, site: str, given: tuple[int, ...]) -> bool:
-        shape = self.shapes[site]
-        if self.sizes is None or not given:
+        shape, sizes = self.shapes[site], self._range(site)
+        if sizes is None or not given:
             return given == shape
-        return given[1:] == shape[1:] and self.sizes[0] <= given[0] <= self.sizes[1]
+        return given[1:] == shape[1:] and sizes[0] <= given[0] <= sizes[1]
 
     def require_shape(self, site: str, given: tuple[int, ...]) -> None:
         if self.fits(site, given):
@@ -166,7 +186,7 @@ class Reader:
         remedy = "Reshape them; ravel() flattens a column."
         if len(given) == len(shape) and given[1:] == shape[1:]:
             remedy = (
-                "For i.i.d. data, train with a range sizes=(low, high) that holds this size. "
+                "For i.i.d. data or a series, train with a range sizes=(low, high) that holds this size. "
                 f"Otherwise train for this size{self._or_posterior}."
             )
         elif self.fits(site, given[1:]):
@@ -182,18 +202,19 @@ class Reader:
 
     def takes(self, site: str) -> str:
         """The shapes that a site's data may have, as text."""
-        shape = self.shapes[site]
-        if self.sizes is None:
+        shape, sizes = self.shapes[site], self._range(site)
+        if sizes is None:
             return str(shape)
-        return f"{self.sizes[0]} to {self.sizes[1]} {f'rows of shape {shape[1:]}' if shape[1:] else 'values'}"
+        return f"{sizes[0]} to {sizes[1]} {f'rows of shape {shape[1:]}' if shape[1:] else 'values'}"
 
     def require_design(self, problem: Problem) -> None:
+        data = bound_data(problem)
         for site in self.shapes:
-            if site not in problem.observed:
+            if site not in data:
                 raise DataError(
                     f"The problem has no observed data at site {site!r}. Bind the model to data first."
                 )
-            self.require_shape(site, problem.sites[site].shape)
+            self.require_shape(site, data[site].shape)
         if self.design is None:
             return
         if difference := self.design.difference(problem):

@@ -14,6 +14,7 @@ import scipy
 from ts_ppl._core.arrays import padded_rows
 from ts_ppl._core.errors import ModelError
 from ts_ppl._core.seeds import entropy
+from ts_ppl.model.generative import generative
 from ts_ppl.model.prior import to_free
 from ts_ppl.model.problem import Problem
 from ts_ppl.model.program import Program
@@ -33,11 +34,13 @@ def _scores(program: Program, inputs: Any, anchors: Any, data: Any) -> Any:
     return jax.vmap(one)(data)
 
 
-def _anchors(problem: Problem, seed: int, anchors: Any) -> np.ndarray:
+def _anchors(problem: Problem, seed: int, anchors: Any, proposal: Mapping[str, Any]) -> np.ndarray:
     """Anchor points in unconstrained space: the given ones, or the centres of clusters of prior draws."""
     names = tuple(problem.program.free_slices)
     if isinstance(anchors, Integral):
-        points = next(Sampler(problem, names, entropy(seed, 3)).chunks(0, 1024, 1024))
+        improper = {name: each for name, each in proposal.items() if problem.sites[name].has_improper_prior}
+        sampler = Sampler(problem, names, entropy(seed, 3), proposal=improper, shared=names)
+        points = next(sampler.chunks(0, 1024, 1024))
     else:
         for anchor in anchors:
             for name in names:
@@ -60,7 +63,9 @@ def _anchors(problem: Problem, seed: int, anchors: Any) -> np.ndarray:
     return centre + spread * scipy.cluster.vq.kmeans2(standard, int(anchors), minit="++", rng=seed)[0]
 
 
-def score_function(problem: Problem | None, seed: int, anchors: Any) -> Callable[[Data], np.ndarray]:
+def score_function(
+    problem: Problem | None, seed: int, anchors: Any, proposal: Mapping[str, Any]
+) -> Callable[[Data], np.ndarray]:
     """From data sets to ``(data sets, anchors * (1 + parameters))``."""
     if problem is None:
         raise ModelError(
@@ -73,7 +78,7 @@ def score_function(problem: Problem | None, seed: int, anchors: Any) -> Callable
                 f"Score needs the marginal likelihood, but site {site.name!r} is a local latent. "
                 "Pick another summary."
             )
-    return Scores(problem, _anchors(problem, seed, anchors))
+    return Scores(problem, _anchors(problem, seed, anchors, proposal))
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,7 +89,7 @@ class Scores:
     anchors: np.ndarray
 
     def __call__(self, data: Data) -> np.ndarray:
-        problem, parts = self.problem, []
+        problem, parts = generative(self.problem), []
         size = sum(problem.sites[name].size for name in problem.data_sites)
         step = 2 ** int(np.log2(np.clip(2**20 // (size * len(self.anchors)), 1, 256)))
         count = len(data[problem.data_sites[0]])
