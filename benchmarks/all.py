@@ -8,8 +8,9 @@ from harness import options, timed
 
 HERE = Path(__file__).resolve().parent
 SCRIPTS = [
-    "weibull", "calls", "gallery", "joint", "sufficient", "zoo", "sizes", "censored", "trust", "minimax", "posterior",
-    "groups", "bound", "scaling", "matching_tables", "matching_speed", "matching_calibration",
+    "weibull", "calls", "gallery", "joint", "sufficient", "zoo", "sizes", "series", "censored", "trust",
+    "minimax", "posterior", "groups", "bound", "scaling", "matching_tables", "matching_speed",
+    "matching_calibration",
 ]  # fmt: skip
 
 
