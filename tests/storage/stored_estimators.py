@@ -21,6 +21,7 @@ from ts_ppl.summaries.regression.bands import Bands
 from ts_ppl.summaries.regression.excess_zeros import ExcessZeros
 from ts_ppl.summaries.regression.quadratic_forms import QuadraticForms
 from ts_ppl.summaries.series import dynamics
+from ts_ppl.two_stage.data_sets import read_many
 
 COVARIATE = np.arange(24) / 8 - 1
 SEEN = np.arange(24) % 7 != 3
@@ -192,6 +193,30 @@ def train_vague():
     return ts.train(counts.bind(np.ones(30)), summary=ts.summaries.Moments(2))
 
 
+def train_joint():
+    """With a formula, a bound that moves, a discrete site, a simplex, and a prior-aware logistic fit."""
+
+    @ts.simulator
+    def choices(y):
+        sign = 2 * numpyro.sample("which", dist.Bernoulli(0.3)) - 1
+        shares = numpyro.sample("shares", dist.Dirichlet(np.ones(3)))
+        slope = numpyro.sample("slope", dist.Uniform(0, numpyro.sample("most", dist.Gamma(4, 2)) ** 2))
+        numpyro.deterministic("effect", slope * shares[:2].sum())
+        numpyro.sample("y", dist.Bernoulli(logits=sign * slope * COVARIATE + shares[0]), obs=y)
+
+    return ts.train(choices.bind(np.ones(24, int)), joint=True, num_simulations=1000)
+
+
+def train_recursion():
+    @ts.simulator
+    def autoregression(y):
+        phi = numpyro.sample("phi", dist.Uniform(-0.9, 0.9))
+        numpyro.sample("y", dist.Normal(phi * y[:-1], 1), obs=y[1:])
+
+    y = np.random.default_rng(0).normal(size=60)
+    return ts.train(autoregression.bind(y), regressor=Linear(), num_simulations=1000)
+
+
 def new_data(name):
     """Six data sets by site, of which one is far from the simulations and one is invalid."""
     if name == "sizes":
@@ -200,6 +225,10 @@ def new_data(name):
         data = {"y": np.random.default_rng(1).poisson(np.exp(1 + 0.3 * COVARIATE), (6, 24)).astype(float)}
     elif name == "angles":
         data = {"y": np.random.default_rng(1).vonmises(2.5, 5, (6, 30))}
+    elif name == "joint":
+        data = {"y": (np.random.default_rng(1).logistic(size=(6, 24)) < 2 * COVARIATE).astype(float)}
+    elif name == "recursion":
+        data = {"y": np.random.default_rng(1).normal(size=(6, 60))}
     elif name == "vague":
         data = {"y": np.random.default_rng(1).poisson(4, (6, 30)).astype(float)}
     elif name in box_models.TRAINERS:
@@ -227,6 +256,14 @@ def results(estimator, data):
     for label, estimate in (("many", many), ("single", single)):
         for name, point in estimate.point.items():
             found[f"{label} {name}"] = np.stack([point, estimate.sd[name], *estimate.interval(0.9)[name]])
+    if estimator.joint:
+        # Draws change with the last bits of the network, but the density at given points does not.
+        rows, inputs = next(estimator.summarised(read_many(estimator.reader, data), {}))
+        parameters, points = estimator.joint.parameters, np.tile([0.3, -0.2, 0.5, 0.1, 1], (len(rows), 1, 1))
+        density = np.exp(estimator.joint.densities[0].log_density(inputs, points)[0])
+        found["density"] = np.tile(
+            [*density, *parameters.draws(points, np.random.default_rng(0))[0, 0]], (2, 1)
+        )
     return found
 
 
@@ -240,5 +277,7 @@ TRAINERS = {
     "own": train_own,
     "angles": train_angles,
     "vague": train_vague,
+    "joint": train_joint,
+    "recursion": train_recursion,
     **box_models.TRAINERS,
 }

@@ -40,7 +40,10 @@ def dense(matrix: Any, values: Any) -> Any:
 
 def silu(values: Any, xp: Any) -> Any:
     half = 0.5 * values
-    return half * (1 + xp.tanh(half))
+    gate = xp.tanh(half)
+    gate += 1
+    gate *= half
+    return gate
 
 
 def perceptron(weights: Weights, values: Any, xp: Any) -> Any:

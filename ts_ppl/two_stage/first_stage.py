@@ -95,6 +95,19 @@ class FirstStage:
     def description(self) -> str:
         return " + ".join(part.description for part in self.parts)
 
+    @property
+    def num_plain(self) -> int | None:
+        """The number of leading core summaries that are the data themselves, if those are few and are all."""
+        applied = [part for part in self.parts if isinstance(part, Applied)]
+        if len(applied) < len(self.parts) or len({part.block.sites for part in applied}) > 1:
+            return None
+        count = applied[0].block.rows * applied[0].block.columns
+        return (
+            count
+            if isinstance(applied[0].summary, Identity) and count <= 16 and not self.directions
+            else None
+        )
+
     def ranks(self) -> Ranks:
         """The order statistics that suffice, for each site of which only quantiles are taken."""
         by_site: dict[str, tuple[int, np.ndarray]] = {}

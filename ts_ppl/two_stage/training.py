@@ -165,7 +165,7 @@ def train(
 
         # 6. Learn the density of the parameters given the same summaries.
         if joint:
-            stages = replace(stages, joint=fit_joint(pairs, regions))
+            stages = replace(stages, joint=fit_joint(pairs, first_stage, regions))
 
     targets = pairs.problem.targets if pairs.problem else ()
     record = {

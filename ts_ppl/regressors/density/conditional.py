@@ -13,7 +13,7 @@ from ts_ppl.regressors.columns import Scaler
 from ts_ppl.regressors.density.mixture import Embedding, Mixture
 
 _FARTHEST = 1e4  # of an innovation, which stays in single precision
-_PIECE = 2048  # draws of one coordinate, whose hidden layers fit the processor's cache
+_PIECE = 4096  # draws of one coordinate, whose hidden layers fit the processor's cache
 
 
 class Region(NamedTuple):
@@ -65,6 +65,10 @@ class Standardiser:
         both = np.stack([centre, log_scale - self.log_shrinkage], -1)
         return squash(np.nan_to_num(both).clip(-1e9, 1e9).astype(np.float32))
 
+    def own(self, guess: Guess) -> np.ndarray:
+        """The position in the coordinates that follow the rule. Elsewhere a network does better alone."""
+        return self.position(guess) * self.follows[:, None]
+
     def frame(self, guess: Guess) -> tuple[np.ndarray, np.ndarray]:
         """The origin and the unit of each coordinate, (data sets, 1, D)."""
         scale = np.where(self.follows, guess.scale, self.spread)
@@ -95,12 +99,12 @@ class ConditionalDensity:
         standardiser = self.standardiser
         guess = standardiser.guess(inputs, self.region)
         features = standardiser.features(inputs)
-        context = Embedding.of(list(self.weights), features, standardiser.position(guess))
+        embedding = Embedding.of(list(self.weights), features, standardiser.own(guess))
         step = max(_PIECE // draws, 1)
         return [
             (
                 guess.take(rows),
-                Embedding(*(part[rows] for part in context)),
+                Embedding(*(part[rows] for part in embedding)),
                 rows,
                 slice(first, first + _PIECE),
             )
@@ -113,18 +117,22 @@ class ConditionalDensity:
         points = np.empty((len(inputs.core), count, len(root)))
 
         def fill(job: tuple[tuple[Guess, Embedding, slice, slice], np.random.Generator]) -> None:
-            (guess, context, rows, draws), rng = job
+            (guess, embedding, rows, draws), rng = job
             piece, (origin, scale) = points[rows, draws], self.standardiser.frame(guess)
-            innovations = np.zeros(piece.shape, np.float32)
+            innovations = np.zeros((len(root), *piece.shape[:2]), np.float32)
             for j, (low, high, discrete) in enumerate(zip(*region, strict=True)):
-                start = origin[..., j] + scale[..., j] * (innovations @ root[j].astype(np.float32))
+                start = origin[..., j] + scale[..., j] * np.tensordot(
+                    root[j, :j].astype(np.float32), innovations[:j], 1
+                )
                 unit, ends = scale[..., j] * root[j, j], None
                 if region.bounded[j]:
                     ends = (low - start) / unit, (high - start) / unit
-                mixture = Mixture.of(list(self.weights), context, innovations, slice(j, j + 1))
+                earlier = innovations[:j, :, : None if j else 1, None]  # the first is the same for all draws
+                mixture = Mixture.of(list(self.weights), embedding, earlier, slice(j, j + 1))
+                mixture = mixture if j else Mixture(*(part.repeat(piece.shape[1], 2) for part in mixture))
                 values = start + unit * mixture.draw(rng, ends)[..., 0]
                 values = values.round().clip(low + 0.5, high - 0.5) if discrete else values.clip(low, high)
-                piece[..., j], innovations[..., j] = values, (values - start) / unit
+                piece[..., j], innovations[j] = values, (values - start) / unit
 
         pieces = self._pieces(inputs, count)
         in_threads(fill, list(zip(pieces, rng.spawn(len(pieces)), strict=True)))
@@ -135,11 +143,11 @@ class ConditionalDensity:
         results, size = np.empty(points.shape), points.shape[-1]
 
         def fill(piece: tuple[Guess, Embedding, slice, slice]) -> None:
-            guess, context, rows, draws = piece
+            guess, embedding, rows, draws = piece
             values, low, high, rate = self.standardiser.innovations(guess, self.region, points[rows, draws])
-            padded = np.pad(values, ((0, 0), (0, 0), (0, len(self.region.low) - size)))
+            earlier = np.ascontiguousarray(np.moveaxis(values, -1, 0))[..., None]
             for j, discrete in enumerate(self.region.discrete[:size]):
-                mixture = Mixture.of(list(self.weights), context, padded, column := slice(j, j + 1))
+                mixture = Mixture.of(list(self.weights), embedding, earlier[:j], column := slice(j, j + 1))
                 value, ends = values[..., column], (low[..., column], high[..., column])
                 half_step = rate[..., column] / 2 * discrete
                 if levels is not None:

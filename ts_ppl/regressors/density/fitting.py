@@ -1,7 +1,6 @@
 """Fits a conditional density: a stiff one first, and a flexible one if that finds much to learn."""
 
-from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +9,7 @@ from ts_ppl._core.errors import FitError
 from ts_ppl._core.seeds import generator
 from ts_ppl._jax.descent import Schedule, descend
 from ts_ppl.losses import Squared
-from ts_ppl.regressors.base import Examples, Guess, Rule, Task
+from ts_ppl.regressors.base import Examples, Rule, Task
 from ts_ppl.regressors.columns import Scaler
 from ts_ppl.regressors.density.conditional import ConditionalDensity, Region, Standardiser
 from ts_ppl.regressors.density.mixture import WORST_SCORE, Deviance, mixture_weights, widened
@@ -33,48 +32,68 @@ class _Candidate(NamedTuple):
     gains: np.ndarray  # in each coordinate, over a normal
 
 
-def fit_density(
-    training: Examples,
-    held_out: Examples,
-    region: Region,
-    seed: int,
-    effort: float = 1.0,
-    earlier: ConditionalDensity | None = None,
-) -> ConditionalDensity:
-    """The examples' targets are the coordinates. ``effort`` scales the number of gradient steps.
+@dataclass(frozen=True, eq=False)
+class DensityRecipe:
+    """If the first ``num_plain`` summaries are the data themselves, a flexible network reads those alone.
 
-    An ``earlier`` density of the same summaries, from a wider region, is the start if it is fine enough.
+    The others help a regression, but give a network more ways to overfit.
     """
-    count, size = training.targets.shape
-    task = Task(training, held_out, {"coordinates": (size,)}, region.low, region.high, Squared(), seed)
-    standardiser, shrinkage = _regression(task, region)
-    guesses = [standardiser.guess(examples.inputs, region) for examples in (training, held_out)]
-    batch_size, rng = 512 if count > 30_000 else min(256, count // 2), generator(seed, 9)
 
-    def fitted(follows: np.ndarray, large: bool, steps: float, rate: float, decay: float) -> _Candidate:
-        schedule = Schedule(max(int(effort * steps), 200), batch_size, rate, decay)
-        whitened = _whitened(replace(standardiser, follows=follows), training, guesses[0])
-        weights = mixture_weights(rng, len(standardiser.scaler.columns), size, large)
-        return _trained(ConditionalDensity(region, whitened, tuple(weights)), task, guesses, schedule, rng)
+    region: Region
+    seed: int
+    num_plain: int | None = None
 
-    steps, decay = np.clip(count / 18, 300, 1500), np.clip(4700 / count, 0.04, 1)
-    best = fitted(np.ones(size, bool), size <= _FEW_COORDINATES, steps, 7e-3, decay)
-    if best.gains.max() > _NOT_GAUSSIAN:
-        low, high = np.quantile(training.targets[:20_000], [0.001, 0.999], axis=0)
-        follows = (shrinkage < _SHARP) | (high - low > 12 * standardiser.spread)
+    def task(self, training: Examples, held_out: Examples) -> Task:
+        low, high, _ = self.region
+        return Task(training, held_out, {"coordinates": low.shape}, low, high, Squared(), self.seed)
+
+    def fit(
+        self,
+        training: Examples,
+        held_out: Examples,
+        effort: float = 1.0,
+        earlier: ConditionalDensity | None = None,
+    ) -> ConditionalDensity:
+        """The examples' targets are the coordinates. ``effort`` scales the number of gradient steps.
+
+        An ``earlier`` density of the same summaries, from a wider region, is the start if it is fine enough.
+        """
+        (count, size), task, rng = (
+            training.targets.shape,
+            self.task(training, held_out),
+            generator(self.seed, 9),
+        )
+        standardiser, shrinkage = _regression(task, self.region)
+        batch_size = 512 if count > 30_000 else min(256, count // 2)
+
+        def untrained(standardiser: Standardiser, large: bool) -> ConditionalDensity:
+            weights = mixture_weights(rng, len(standardiser.gains), size, large)
+            return ConditionalDensity(
+                self.region, _whitened(standardiser, training, self.region), tuple(weights)
+            )
+
+        def trained(start: ConditionalDensity, steps: float, rate: float, decay: float) -> _Candidate:
+            return _trained(
+                start, task, Schedule(max(int(effort * steps), 200), batch_size, rate, decay), rng
+            )
+
+        steps, decay = np.clip(count / 18, 300, 1000), np.clip(4500 / count, 0.04, 1)
+        stiff = trained(untrained(standardiser, size <= _FEW_COORDINATES), steps, 7e-3, decay)
+        if stiff.gains.max() < _NOT_GAUSSIAN:
+            return stiff.density
+        if earlier and _resolves(earlier, standardiser):
+            start, rate = earlier, 0.007
+        else:
+            low, high = np.quantile(training.targets[:20_000], [0.001, 0.999], axis=0)
+            follows = (shrinkage < _SHARP) | (high - low > 12 * standardiser.spread)
+            gains = standardiser.gains * (standardiser.scaler.columns < (self.num_plain or np.inf))
+            start, rate = untrained(replace(standardiser, follows=follows, gains=gains), True), 0.015
         steps = np.clip(count / (1.5 + 0.9 * size), 9000 / (4 + size) + 100, 21_000 / (4 + size) + 300)
-        decay = np.clip(130 * len(standardiser.scaler.columns) ** 0.5 / count, 0.005, 0.4)
-        with suppress(FitError):  # a network that diverges leaves the stiff one
-            if earlier and _resolves(earlier, standardiser):
-                guesses = [
-                    earlier.standardiser.guess(examples.inputs, region) for examples in (training, held_out)
-                ]
-                schedule = Schedule(int(effort * steps), batch_size, 0.007, decay)
-                flexible = _trained(earlier, task, guesses, schedule, rng)
-            else:
-                flexible = fitted(follows, True, steps, 0.015, decay)
-            best = max(best, flexible, key=lambda candidate: candidate.score)
-    return best.density
+        decay = np.clip(130 * np.count_nonzero(start.standardiser.gains) ** 0.5 / count, 0.005, 0.4)
+        try:
+            return max(stiff, trained(start, steps, rate, decay), key=lambda fit: fit.score).density
+        except FitError:  # a network that diverges leaves the stiff one
+            return stiff.density
 
 
 def _resolves(earlier: ConditionalDensity, local: Standardiser) -> bool:
@@ -100,7 +119,9 @@ def _regression(task: Task, region: Region) -> tuple[Standardiser, np.ndarray]:
     return replace(draft, log_shrinkage=float(np.median(np.log(shrinkage)))), shrinkage
 
 
-def _whitened(standardiser: Standardiser, examples: Examples, guess: Guess) -> Standardiser:
+def _whitened(standardiser: Standardiser, examples: Examples, region: Region) -> Standardiser:
+    examples = examples.take(slice(30_000))
+    guess = standardiser.guess(examples.inputs, region)
     origin, scale = (part[:, 0] for part in standardiser.frame(guess))
     errors = (examples.targets - origin) / scale
     # Wild rows are shrunk whole, since clipping single entries would blur a sharp ridge.
@@ -114,30 +135,26 @@ def _whitened(standardiser: Standardiser, examples: Examples, guess: Guess) -> S
 def _trained(
     density: ConditionalDensity,
     task: Task,
-    guesses: list[Guess],
     schedule: Schedule,
     rng: np.random.Generator,
 ) -> _Candidate:
     region, standardiser = density.region, density.standardiser
     objective = Deviance(bool(region.bounded.any()), bool(region.discrete.any()))
 
-    def arrays(examples: Examples, guess: Guess) -> tuple[list[np.ndarray], np.ndarray]:
+    def arrays(examples: Examples) -> tuple[list[np.ndarray], np.ndarray]:
         """What the objective reads, and the mean log Jacobian of the innovations."""
+        guess = standardiser.guess(examples.inputs, region)
         *innovations, rate = (
             a[:, 0] for a in standardiser.innovations(guess, region, examples.targets[:, None])
         )
         lasso = np.full(len(examples), _LASSO / max(len(task.training), 5000))
         features = standardiser.features(examples.inputs)
-        parts = features, standardiser.position(guess), *innovations, rate / 2 * region.discrete
+        parts = features, standardiser.own(guess), *innovations, rate / 2 * region.discrete
         parts += examples.weights, lasso
         return [part.astype(np.float32) for part in parts], examples.mean(np.log(rate) @ ~region.discrete)
 
-    watched = slice(_WATCHED)
-    held_out = task.held_out.take(watched)
-    training, (held, log_jacobian) = (
-        arrays(task.training, guesses[0])[0],
-        arrays(held_out, guesses[1].take(watched)),
-    )
+    held_out = task.held_out.take(slice(_WATCHED))
+    training, (held, log_jacobian) = arrays(task.training)[0], arrays(held_out)
 
     def scores(weights: list[np.ndarray]) -> np.ndarray:
         return held_out.mean(objective.log_densities(weights, held).clip(WORST_SCORE))

@@ -5,6 +5,7 @@ serves all the coordinates, so they share what they have in common. The density 
 pass for each coordinate. The same functions run in JAX for training and in NumPy afterwards.
 """
 
+import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -78,22 +79,31 @@ class Mixture(NamedTuple):
     logits: Any
 
     @classmethod
-    def of(cls, weights: Weights, context: Embedding, points: Any, columns: slice) -> "Mixture":
-        """For these ``columns``. Only earlier entries of ``points`` (data sets, draws, D) count."""
-        xp, (*_, first, second, last), size = namespace(points), weights, points.shape[-1]
-        hidden, shift, log_scale, slopes = (part[:, None, columns] for part in context)
-        earlier = xp.clip(points, -6, 6)[:, :, None] * np.tri(size, k=-1, dtype=np.float32)[columns]
-        shape, width = earlier.shape[:3], first.shape[1]
-        hidden = silu(hidden + (earlier.reshape(-1, size) @ first[:size]).reshape(*shape, -1), xp)
-        hidden = hidden.reshape(-1, width)
-        hidden += silu(dense(second, hidden), xp)
-        outputs = (last[:width].T @ hidden.T).reshape(-1, *shape) + last[width:][columns].T[:, None, None]
-        offsets, log_sds, logits = xp.split(outputs, 3)
+    def of(cls, weights: Weights, embedding: Embedding, earlier: Any, columns: slice) -> "Mixture":
+        """For the coordinates in ``columns``, given the first k: ``earlier`` (k, data sets, draws, columns).
+
+        Those that do not come before a column are zero there. The draws run along the memory, where NumPy is
+        fastest.
+        """
+        xp, (*_, first, second, last) = namespace(earlier), weights
+        (known, *shape), width = earlier.shape, first.shape[1]
+        start, shift, log_scale, slopes = (part[:, None, columns] for part in embedding)
+        earlier = earlier.clip(-6, 6)
+        hidden = (first[:known].T @ earlier.reshape(known, math.prod(shape))).reshape(width, *shape)
+        hidden += xp.moveaxis(start, -1, 0)
+        hidden = silu(hidden.reshape(width, -1), xp)
+        change = second[:-1].T @ hidden
+        change += second[-1][:, None]
+        hidden += silu(change, xp)
+        outputs = (last[:width].T @ hidden).reshape(3, -1, *shape)
         # Components that start apart can part further. Together they start as a standard normal.
-        apart = 0.4 * special.ndtri((np.arange(len(logits)) + 0.5) / len(logits)).astype(np.float32)
-        shift = shift + (slopes * earlier).sum(-1)
-        means = shift + xp.exp(xp.clip(log_scale, *_LOG_SD_RANGE)) * (offsets + apart[:, None, None, None])
-        return cls(means, xp.clip(log_sds + log_scale - 0.07, *_LOG_SD_RANGE), logits)
+        count = outputs.shape[1]
+        initial = np.zeros((3, count, 1), np.float32)
+        initial[0, :, 0], initial[1] = 0.4 * special.ndtri((np.arange(count) + 0.5) / count), -0.07
+        outputs += (last[width:][columns].T.reshape(3, count, -1) + initial)[:, :, None, None]
+        shift = shift + (xp.moveaxis(slopes[..., :known], -1, 0) * earlier).sum(0)
+        means = shift + xp.exp(log_scale.clip(*_LOG_SD_RANGE)) * outputs[0]
+        return cls(means, (outputs[1] + log_scale).clip(*_LOG_SD_RANGE), outputs[2])
 
     def _mass(self, low: Any, high: Any) -> Any:
         """Of each component, between two ends."""
@@ -130,11 +140,12 @@ class Mixture(NamedTuple):
         return (self._shares() * self._mass(ends[0], points) / (self._mass(*ends) + _LEAST_MASS)).sum(0)
 
     def draw(self, rng: np.random.Generator, ends: tuple[np.ndarray, np.ndarray] | None) -> np.ndarray:
-        shape, reached = self.means.shape[1:], self._shares().reshape(len(self.means), -1)
+        shape, reached = self.means.shape[1:], np.exp(self.logits.clip(-30, 30)).reshape(len(self.means), -1)
         for k in range(1, len(reached)):
             reached[k] += reached[k - 1]
         count = reached.shape[1]
-        chosen = (reached[:-1] < rng.random(count, np.float32)).sum(0) * count + np.arange(count)
+        passed = reached[:-1] < reached[-1] * rng.random(count, np.float32)
+        chosen = passed.sum(0, np.uint8).astype(int) * count + np.arange(count)
         mean, sd = self.means.take(chosen), np.exp(self.log_sds.take(chosen))
         normal = rng.standard_normal(count, np.float32)
         if ends is not None:
@@ -162,7 +173,9 @@ class Deviance:
         """(examples, D)."""
         features, own, *rest, _, _ = batch
         points, low, high, half_steps = (array[:, None] for array in rest)
-        mixture = Mixture.of(weights, Embedding.of(weights, features, own), points, slice(None))
+        before = np.tri(points.shape[-1], k=-1, dtype=np.float32).T[:, None, None]
+        earlier = rest[0].T[:, :, None, None] * before
+        mixture = Mixture.of(weights, Embedding.of(weights, features, own), earlier, slice(None))
         ends = (low, high) if self.bounded else None
         return mixture.log_density(points, ends, half_steps if self.discrete else None)[:, 0]
 

@@ -12,7 +12,8 @@ from ts_ppl.model.derived import bounds_formula, derived_formulas
 from ts_ppl.regressors.base import Examples
 from ts_ppl.regressors.density.chart import SiteChart
 from ts_ppl.regressors.density.coverage import Coverage
-from ts_ppl.regressors.density.fitting import fit_density
+from ts_ppl.regressors.density.fitting import DensityRecipe
+from ts_ppl.two_stage.first_stage import FirstStage
 from ts_ppl.two_stage.joint_fit import JointFit
 from ts_ppl.two_stage.parameters import Parameters
 from ts_ppl.two_stage.sources import Source
@@ -34,17 +35,19 @@ def require_few_entries(source: Source) -> None:
         )
 
 
-def fit_joint(source: Source, regions: Sequence[tuple[Examples, Examples]]) -> JointFit:
+def fit_joint(
+    source: Source, first_stage: FirstStage, regions: Sequence[tuple[Examples, Examples]]
+) -> JointFit:
     """``regions`` holds the training and the held-out examples of the whole prior, then of each local fit."""
     parameters, seed = _parameters(source, regions[0][0].targets[:50_000]), source.plan.seed
     if not len(parameters.region.low):
         raise ModelError(
             "The parameters are the same in every simulation, so they have no posterior to learn."
         )
-    densities, coverages = [], []
+    recipe, densities, coverages = DensityRecipe(parameters.region, seed, first_stage.num_plain), [], []
     for examples in regions:
         training, held_out = map(parameters.charted, examples)
-        densities.append(fit_density(training, held_out, parameters.region, seed))
+        densities.append(recipe.fit(training, held_out))
         coverages.append(Coverage.fit(densities[-1], held_out, generator(seed, 10)))
     return JointFit(parameters, tuple(densities), tuple(coverages))
 

@@ -17,12 +17,11 @@ from ts_ppl._core.errors import DataError
 from ts_ppl._core.limits import require_count
 from ts_ppl._core.progress import progress
 from ts_ppl._core.seeds import entropy, generator
-from ts_ppl.losses import Squared
 from ts_ppl.model.prior import from_free
-from ts_ppl.regressors.base import Examples, Inputs, Task
+from ts_ppl.regressors.base import Examples, Inputs
 from ts_ppl.regressors.density.conditional import ConditionalDensity
 from ts_ppl.regressors.density.coverage import Coverage
-from ts_ppl.regressors.density.fitting import fit_density
+from ts_ppl.regressors.density.fitting import DensityRecipe
 from ts_ppl.results.amortised import Drawn
 from ts_ppl.two_stage.calibration import Predictions
 from ts_ppl.two_stage.data_sets import DataSets
@@ -79,6 +78,7 @@ class Rounds:
     def __init__(self, stages: TrainedStages, source: ModelSource, data: DataSets):
         self.stages, self.source, self.parameters = stages, source, require_joint(stages).parameters
         self.first_stage, self.observed = near_data(stages, source)
+        self.recipe = DensityRecipe(self.parameters.region, source.plan.seed, self.first_stage.num_plain)
         self.rng, self.collectors = generator(source.plan.seed, 11), list[Collector]()
         invalid: dict[int, str] = {}
         if (start := next(served(stages, data, invalid), None)) is None:
@@ -156,10 +156,7 @@ class Rounds:
         examples = self.parameters.charted(collector.examples(count), collector.source.shapes)
         training, held_out = hold_out(examples)
         start = earlier.density if earlier.observed.core.shape == self.observed.core.shape else None
-        effort = min(count / 4000, 1.0)
-        density = fit_density(
-            training, held_out, self.parameters.region, self.source.plan.seed, effort, start
-        )
+        density = self.recipe.fit(training, held_out, min(count / 4000, 1.0), start)
         return _Round(_Belief(density, self.observed, window), training, held_out)
 
     def _gain(self, latest: _Round, earlier: _Belief) -> float:
@@ -197,10 +194,9 @@ class Rounds:
 
     def _judged(self, last: _Round) -> tuple[np.ndarray, str]:
         """The held-out coverage near the data, and why the round is not to be relied on, if it is not."""
-        density, region = last.belief.density, self.parameters.region
+        density = last.belief.density
         coverage, (fault,) = Coverage.fit(density, last.held_out, self.rng).check(density, self.observed)
-        shapes, rule = {"coordinates": region.low.shape}, density.standardiser.rule
-        task = Task(last.training, last.held_out, shapes, region.low, region.high, Squared(), 0)
+        rule, task = density.standardiser.rule, self.recipe.task(last.training, last.held_out)
         names, false_alarm = (self.steering or self).collectors[-1].names, self.stages.typicality.false_alarm
         typicality = Typicality.fit(Predictions.of(rule, task), last.training.inputs.core, names, false_alarm)
         guesses = rule.guesses(self.observed)
