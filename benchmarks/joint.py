@@ -1,6 +1,6 @@
 """Joint posteriors: two-sample scores on sbibm, training and drawing times, and coverage on the gallery.
 
-Each row runs in a new process. ``peers`` adds sbi and BayesFlow to ``small`` and ``large``, which takes hours.
+Each row runs in a new process. ``peers`` adds sbi and BayesFlow to ``small`` and ``large``, for hours.
 """
 
 import contextlib

@@ -4,8 +4,6 @@ The data are the boys in bed on each day from 22 January 1978, at an English boa
 Medical Journal, 4 March 1978; the counts are those of R's outbreaks package).
 """
 
-from pathlib import Path
-
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
@@ -39,20 +37,12 @@ def influenza(in_bed):
     numpyro.sample("in_bed", box, obs=in_bed)
 
 
-def main(out=Path("out")):
-    report = ts.compare(influenza.bind(IN_BED))
-    posterior = report.results["Posterior"]
-    print(posterior)
-    # A new question needs no new training: what share must be immune to stop such an outbreak?
-    immune = 1 - 1 / posterior.draws["R0"]
-    print(
-        "Herd immunity at {:.0%} (90% interval {:.0%} to {:.0%})".format(
-            *np.quantile(immune, [0.5, 0.05, 0.95])
-        )
-    )
-    print("Report:", report.save_html(out / "epidemic.html", title="Influenza at a boarding school"))
-    return report
-
-
-if __name__ == "__main__":
-    main()
+report = ts.compare(influenza.bind(IN_BED))
+posterior = report.results["Posterior"]
+print(posterior)
+# A new question needs no new training: what share must be immune to stop such an outbreak?
+immune = 1 - 1 / posterior.draws["R0"]
+print(
+    "Herd immunity at {:.0%} (90% interval {:.0%} to {:.0%})".format(*np.quantile(immune, [0.5, 0.05, 0.95]))
+)
+print("Report:", report.save_html("out/epidemic.html", title="Influenza at a boarding school"))

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from scipy import stats
+from scipy import integrate, optimize, stats
 
 import ts_ppl as ts
 
@@ -45,6 +45,27 @@ def test_demo(run):
     assert not variables["comparison"].skipped
     assert "report.html" in output
     assert "<img" in Path("out/report.html").read_text(encoding="utf-8")
+
+
+@pytest.mark.slow
+def test_epidemic(run):
+    variables, output = run("epidemic")
+    posterior = variables["report"].results["Posterior"]
+    assert posterior.reliable
+    # The deterministic SIR model, fitted to the same counts by least squares on their logs.
+    days, counts = np.arange(1, 15), variables["IN_BED"]
+
+    def misfit(rates):
+        def slope(_, state):
+            caught = rates[0] * state[0] * state[1] / 763
+            return -caught, caught - rates[1] * state[1]
+
+        return np.log(integrate.solve_ivp(slope, (0, 14), (762, 1), t_eval=days, rtol=1e-8).y[1] / counts)
+
+    rates = optimize.least_squares(misfit, [1.7, 0.5]).x
+    low, high = posterior.interval(0.99)["R0"]
+    assert low < rates[0] / rates[1] < high < 2.5 * low
+    assert "Herd immunity" in output
 
 
 @pytest.mark.slow

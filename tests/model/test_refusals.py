@@ -177,7 +177,7 @@ def test_a_message_recommends_only_what_the_model_can_use():
     y = np.arange(12.0)
     for improper, recommended in [(False, True), (True, False)]:
         with pytest.raises(ts.ModelError, match="no log_prob") as refusal:
-            ts.posterior(ts.simulator(_boxed).bind(y, improper))
+            ts.weighted(ts.simulator(_boxed).bind(y, improper))
         assert ("ts.train" in str(refusal.value)) == recommended
     with pytest.raises(ts.ModelError, match=r"give it a proper prior\.$"):
         ts.train(ts.simulator(_boxed).bind(y, True))

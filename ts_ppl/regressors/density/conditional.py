@@ -104,7 +104,7 @@ class ConditionalDensity:
         return [
             (
                 guess.take(rows),
-                Embedding(*(part[rows] for part in embedding)),
+                Embedding(*(part[..., rows] for part in embedding)),
                 rows,
                 slice(first, first + _PIECE),
             )
@@ -127,10 +127,10 @@ class ConditionalDensity:
                 unit, ends = scale[..., j] * root[j, j], None
                 if region.bounded[j]:
                     ends = (low - start) / unit, (high - start) / unit
-                earlier = innovations[:j, :, : None if j else 1, None]  # the first is the same for all draws
+                earlier = innovations[:j, None, :, : None if j else 1]  # the first is the same for all draws
                 mixture = Mixture.of(list(self.weights), embedding, earlier, slice(j, j + 1))
-                mixture = mixture if j else Mixture(*(part.repeat(piece.shape[1], 2) for part in mixture))
-                values = start + unit * mixture.draw(rng, ends)[..., 0]
+                mixture = mixture if j else Mixture(*(part.repeat(piece.shape[1], -1) for part in mixture))
+                values = start + unit * mixture.draw(rng, ends)[0]
                 values = values.round().clip(low + 0.5, high - 0.5) if discrete else values.clip(low, high)
                 piece[..., j], innovations[j] = values, (values - start) / unit
 
@@ -145,20 +145,20 @@ class ConditionalDensity:
         def fill(piece: tuple[Guess, Embedding, slice, slice]) -> None:
             guess, embedding, rows, draws = piece
             values, low, high, rate = self.standardiser.innovations(guess, self.region, points[rows, draws])
-            earlier = np.ascontiguousarray(np.moveaxis(values, -1, 0))[..., None]
+            earlier = np.ascontiguousarray(np.moveaxis(values, -1, 0))[:, None]
             for j, discrete in enumerate(self.region.discrete[:size]):
-                mixture = Mixture.of(list(self.weights), embedding, earlier[:j], column := slice(j, j + 1))
-                value, ends = values[..., column], (low[..., column], high[..., column])
-                half_step = rate[..., column] / 2 * discrete
+                mixture = Mixture.of(list(self.weights), embedding, earlier[:j], slice(j, j + 1))
+                value, ends = values[..., j], (low[..., j], high[..., j])
+                half_step = rate[..., j] / 2 * discrete
                 if levels is not None:
                     below, above = (mixture.cdf(value + side * half_step, ends) for side in (-1, 1))
-                    result = below + levels[rows, draws, column] * (above - below)
+                    result = below + levels[rows, draws, j] * (above - below)
                 elif discrete:
                     result = mixture.log_density(value, ends, half_step)
                 else:
                     result = mixture.log_density(value, ends if self.region.bounded[j] else None)
-                    result = result + np.log(rate[..., column])
-                results[rows, draws, column] = result
+                    result = result + np.log(rate[..., j])
+                results[rows, draws, j] = result[0]
 
         in_threads(fill, self._pieces(inputs, points.shape[1]))
         return results

@@ -20,7 +20,7 @@ from ts_ppl.regressors.pilot import fit_pilot
 # network does not reach by itself.
 _PRECISE, _SHARP = 0.2, 0.02
 _LEAST_SHARE = 0.08  # of an earlier region's width
-_LASSO = 45  # over the number of examples
+_LASSO = 45  # the most; it is the number of features, over that of the examples
 _NOT_GAUSSIAN = 0.2  # a gain in one coordinate's mean log density
 _FEW_COORDINATES, _WATCHED = 6, 2048
 _WIDENINGS = np.array([-0.04, 0.0, 0.04, 0.08, 0.16, 0.32])
@@ -77,7 +77,7 @@ class DensityRecipe:
                 start, task, Schedule(max(int(effort * steps), 200), batch_size, rate, decay), rng
             )
 
-        steps, decay = np.clip(count / 18, 300, 1000), np.clip(4500 / count, 0.04, 1)
+        steps, decay = np.clip(count / 18, 300, 800), np.clip(4500 / count, 0.04, 1)
         stiff = trained(untrained(standardiser, size <= _FEW_COORDINATES), steps, 7e-3, decay)
         if stiff.gains.max() < _NOT_GAUSSIAN:
             return stiff.density
@@ -147,7 +147,9 @@ def _trained(
         *innovations, rate = (
             a[:, 0] for a in standardiser.innovations(guess, region, examples.targets[:, None])
         )
-        lasso = np.full(len(examples), _LASSO / max(len(task.training), 5000))
+        lasso = np.full(
+            len(examples), min(np.count_nonzero(standardiser.gains), _LASSO) / max(len(task.training), 5000)
+        )
         features = standardiser.features(examples.inputs)
         parts = features, standardiser.own(guess), *innovations, rate / 2 * region.discrete
         parts += examples.weights, lasso

@@ -50,12 +50,15 @@ def widened(weights: Weights, log_factors: np.ndarray) -> Weights:
 
 
 class Embedding(NamedTuple):
-    """What the network makes of each data set, before any coordinate is known: (data sets, D, ...)."""
+    """What the network makes of each data set, before any coordinate is known: (..., D, data sets).
+
+    Here and below, the data sets and their draws run along the memory, where the arithmetic is fastest.
+    """
 
     hidden: Any
     shift: Any
     log_scale: Any
-    slopes: Any  # on the earlier coordinates
+    slopes: Any  # on each earlier coordinate
 
     @classmethod
     def of(cls, weights: Weights, features: Any, own: Any) -> "Embedding":
@@ -63,16 +66,17 @@ class Embedding(NamedTuple):
         xp, first, size = namespace(features), weights[3], own.shape[1]
         embedded = xp.concatenate([perceptron(weights[:2], features, xp), features], axis=1)
         cuts = np.cumsum([first.shape[1], size, size])
-        hidden, shift, log_scale, slopes = xp.split(dense(weights[2], embedded), cuts, axis=1)
-        hidden = hidden[:, None] + first[size:-2] + own[..., :1] * first[-2] + own[..., 1:] * first[-1]
-        if not slopes.shape[1]:
-            return cls(hidden, shift, log_scale, xp.zeros_like(shift)[..., None])
-        places = np.eye(size**2, dtype=np.float32)[np.flatnonzero(np.tri(size, k=-1))]
-        return cls(hidden, shift, log_scale, (slopes @ (0.3 * places)).reshape(-1, size, size))
+        hidden, shift, log_scale, slopes = xp.split(dense(weights[2], embedded).T, cuts)
+        by_own = (first[-2:].T @ own.T.reshape(2, -1)).reshape(-1, *shift.shape)
+        hidden = hidden[:, None] + first[size:-2].T[..., None] + by_own
+        if not len(slopes):
+            return cls(hidden, shift, log_scale, xp.zeros_like(shift)[None])
+        places = np.eye(size**2, dtype=np.float32)[:, np.flatnonzero(np.tri(size, k=-1).T)]
+        return cls(hidden, shift, log_scale, (0.3 * places @ slopes).reshape(size, size, -1))
 
 
 class Mixture(NamedTuple):
-    """Arrays (components, data sets, draws, coordinates)."""
+    """Arrays (components, coordinates, data sets, draws)."""
 
     means: Any
     log_sds: Any
@@ -80,17 +84,16 @@ class Mixture(NamedTuple):
 
     @classmethod
     def of(cls, weights: Weights, embedding: Embedding, earlier: Any, columns: slice) -> "Mixture":
-        """For the coordinates in ``columns``, given the first k: ``earlier`` (k, data sets, draws, columns).
+        """For the coordinates in ``columns``, given the first k: ``earlier`` (k, columns, data sets, draws).
 
-        Those that do not come before a column are zero there. The draws run along the memory, where NumPy is
-        fastest.
+        Those that do not come before a column are zero there.
         """
         xp, (*_, first, second, last) = namespace(earlier), weights
         (known, *shape), width = earlier.shape, first.shape[1]
-        start, shift, log_scale, slopes = (part[:, None, columns] for part in embedding)
+        start, shift, log_scale, slopes = (part[..., columns, :, None] for part in embedding)
         earlier = earlier.clip(-6, 6)
         hidden = (first[:known].T @ earlier.reshape(known, math.prod(shape))).reshape(width, *shape)
-        hidden += xp.moveaxis(start, -1, 0)
+        hidden += start
         hidden = silu(hidden.reshape(width, -1), xp)
         change = second[:-1].T @ hidden
         change += second[-1][:, None]
@@ -100,8 +103,8 @@ class Mixture(NamedTuple):
         count = outputs.shape[1]
         initial = np.zeros((3, count, 1), np.float32)
         initial[0, :, 0], initial[1] = 0.4 * special.ndtri((np.arange(count) + 0.5) / count), -0.07
-        outputs += (last[width:][columns].T.reshape(3, count, -1) + initial)[:, :, None, None]
-        shift = shift + (xp.moveaxis(slopes[..., :known], -1, 0) * earlier).sum(0)
+        outputs += (last[width:][columns].T.reshape(3, count, -1) + initial)[..., None, None]
+        shift = shift + (slopes[:known] * earlier).sum(0)
         means = shift + xp.exp(log_scale.clip(*_LOG_SD_RANGE)) * outputs[0]
         return cls(means, (outputs[1] + log_scale).clip(*_LOG_SD_RANGE), outputs[2])
 
@@ -172,12 +175,12 @@ class Deviance:
     def log_densities(self, weights: Weights, batch: Arrays) -> Any:
         """(examples, D)."""
         features, own, *rest, _, _ = batch
-        points, low, high, half_steps = (array[:, None] for array in rest)
-        before = np.tri(points.shape[-1], k=-1, dtype=np.float32).T[:, None, None]
-        earlier = rest[0].T[:, :, None, None] * before
+        points, low, high, half_steps = (array.T[..., None] for array in rest)
+        before = np.tri(len(points), k=-1, dtype=np.float32).T[..., None, None]
+        earlier = points[:, None] * before
         mixture = Mixture.of(weights, Embedding.of(weights, features, own), earlier, slice(None))
         ends = (low, high) if self.bounded else None
-        return mixture.log_density(points, ends, half_steps if self.discrete else None)[:, 0]
+        return mixture.log_density(points, ends, half_steps if self.discrete else None)[..., 0].T
 
     def on_held_out(self, weights: Weights, batch: Arrays) -> Any:
         """For held-out examples, of which a few wild ones should not choose the network."""
