@@ -1,7 +1,7 @@
 """The basic reproduction number of an influenza outbreak, from a stochastic SIR simulator with no likelihood.
 
 The data are the boys in bed on each day from 22 January 1978, at an English boarding school of 763 (British
-Medical Journal, 4 March 1978; the counts are those of R's outbreaks package).
+Medical Journal, 4 March 1978).
 """
 
 import numpy as np
