@@ -21,6 +21,7 @@ _CONTEXT_WIDTH = 64
 _MOST_SLOPES = 16  # coordinates, up to which the slopes on the earlier ones depend on the features directly
 _LOG_SD_RANGE = (-6.0, 3.0)
 WORST_SCORE = -15.0  # of a coordinate's log density
+_BYPASS_PRICE = 3.0
 _LEAST_MASS = 1e-6  # single precision cannot resolve less
 
 
@@ -187,5 +188,7 @@ class Deviance:
         return -(batch[-2] * self.log_densities(weights, batch).clip(WORST_SCORE).mean(1)).mean()
 
     def __call__(self, weights: Weights, batch: Arrays) -> Any:
-        lasso = jnp.sqrt(jnp.square(weights[0][:-1]).sum(1) + 1e-6).sum()
+        # A feature that bypasses the hidden layers overfits the most readily.
+        groups = weights[0][:-1], _BYPASS_PRICE * weights[2][_CONTEXT_WIDTH:-1]
+        lasso = sum(jnp.sqrt(jnp.square(rows).sum(1) + 1e-6).sum() for rows in groups)
         return batch[-1][0] * lasso - (batch[-2] * self.log_densities(weights, batch).mean(1)).mean()
