@@ -15,10 +15,12 @@ import pytest
 import ts_ppl as ts
 from ts_ppl.regressors import Linear, Network
 from ts_ppl.summaries.base import Part, TableSummary
+from ts_ppl.summaries.block import Block
 from ts_ppl.summaries.iid.censored import CensoredQuantiles
 from ts_ppl.summaries.iid.mixture import MixtureQuantiles
 from ts_ppl.summaries.regression.bands import Bands
 from ts_ppl.summaries.regression.excess_zeros import ExcessZeros
+from ts_ppl.summaries.regression.nearest_curves import NearestCurves
 from ts_ppl.summaries.regression.quadratic_forms import QuadraticForms
 from ts_ppl.summaries.series import dynamics
 from ts_ppl.two_stage.data_sets import read_many
@@ -120,6 +122,8 @@ def train_design():
     summary = [ts.summaries.LeastSquares(), dynamics.LaggedRegression(), ts.summaries.Score({"slope": 0.5})]
     summary += [Bands.of_curves(COVARIATE[SEEN, None]), ExcessZeros()]
     summary += [QuadraticForms.of(np.eye(SEEN.sum())[None], None)]
+    steps = np.tri(SEEN.sum())[np.arange(200) % (SEEN.sum() - 1), None]
+    summary += [NearestCurves.of(steps, Block(("y",), SEEN.sum()))]
     regressor = Linear(ts.features.Radial(4))
     problem = regression.bind(np.zeros(24))
     return ts.train(

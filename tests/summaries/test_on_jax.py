@@ -11,6 +11,7 @@ from ts_ppl.summaries.base import Context
 from ts_ppl.summaries.block import Block
 from ts_ppl.summaries.iid.censored import CensoredQuantiles
 from ts_ppl.summaries.regression.least_squares import span
+from ts_ppl.summaries.regression.nearest_curves import NearestCurves
 from ts_ppl.summaries.series import dynamics
 from ts_ppl.summaries.series.given_start import ConditionalLeastSquares
 from ts_ppl.summaries.series.spectrum import sine_transform
@@ -22,6 +23,7 @@ DESIGN = span(RNG.normal(size=(ROWS, 2)))[:, 1:]
 POSITIVE, COUNTS = Domain(np.array(0.0)), Domain(np.array(-0.5), discrete=True)
 BINARY = Domain(np.array(-0.5), np.array(1.5), discrete=True)
 REAL = RNG.normal(size=(40, ROWS, 2)).cumsum(1) * 0.1 + RNG.normal(size=(40, ROWS, 2))
+WAVES = np.sin(RNG.uniform(0.1, 1.5, (600, 1, 1)) * np.arange(ROWS))
 CASES = [
     (summaries.Quantiles([0.1, 0.5]), {"domain": POSITIVE, "view": "row spreads"}, np.exp(REAL)),
     (summaries.Quantiles(), {"view": "pooled"}, REAL),
@@ -39,6 +41,7 @@ CASES = [
     (CensoredQuantiles(np.array([1.0])), {}, REAL[..., :1].clip(max=1)),
     (ConditionalLeastSquares(3), {}, REAL),
     (VarianceProfile(1), {}, REAL[..., :1]),
+    (NearestCurves.of(WAVES, Block(("y",), ROWS)), {}, WAVES[:40].mT + 0.3 * REAL[..., :1]),
     (dynamics.Dynamics(), {}, REAL),
     (dynamics.CrossLags(), {}, REAL),
     (dynamics.Ends(), {}, REAL),

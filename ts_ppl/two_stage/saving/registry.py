@@ -16,6 +16,7 @@ from ts_ppl.regressors.density.coverage import Coverage
 from ts_ppl.regressors.error_scale import ErrorScale
 from ts_ppl.regressors.linear.correction import Correction
 from ts_ppl.regressors.minimax.steps import Refit, Shift
+from ts_ppl.regressors.network.quantiles import QuantileNetwork
 from ts_ppl.regressors.network.steps import Encoder, NetworkStep
 from ts_ppl.simulation.boxes import BoxRecord
 from ts_ppl.simulation.probe_signature import ProbeSignature
@@ -25,8 +26,8 @@ from ts_ppl.storage.tree import Registry
 from ts_ppl.summaries.base import Applied
 from ts_ppl.summaries.block import Block
 from ts_ppl.summaries.iid import censored, harmonics, mixture
-from ts_ppl.summaries.regression import bands, excess_zeros, quadratic_forms
 from ts_ppl.summaries.series import dynamics, given_start, variance_profile
+from ts_ppl.summaries.regression import bands, excess_zeros, nearest_curves, quadratic_forms
 from ts_ppl.two_stage.calibration import Calibration
 from ts_ppl.two_stage.design import Design
 from ts_ppl.two_stage.directions import Directions
@@ -70,6 +71,7 @@ CLASSES: dict[str, type] = {
     "domain": Domain,
     "support": Support,
     "calibration": Calibration,
+    "quantile_network": QuantileNetwork,
     "typicality": Typicality,
     "local_fit": LocalFit,
     "tally": Tally,
@@ -105,6 +107,7 @@ CLASSES: dict[str, type] = {
     "summary.mixture_quantiles": mixture.MixtureQuantiles,
     "summary.moments": summaries.Moments,
     "summary.moving_average": summaries.MovingAverage,
+    "summary.nearest_curves": nearest_curves.NearestCurves,
     "summary.pooled_lags": dynamics.PooledLags,
     "summary.quadratic_forms": quadratic_forms.QuadraticForms,
     "summary.quantiles": summaries.Quantiles,
