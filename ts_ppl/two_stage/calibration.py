@@ -1,39 +1,44 @@
 """Intervals from the errors on held-out simulations."""
 
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 
 import numpy as np
-from scipy.special import ndtri
+from scipy.special import ndtr, ndtri
 
 from ts_ppl._core.errors import FitError
 from ts_ppl._core.least_squares import WeightedRidge
 from ts_ppl.regressors.base import Examples, Guess, Rule, Task
 from ts_ppl.regressors.coordinates import PositionBasis
 from ts_ppl.regressors.error_scale import fit_log_scale
+from ts_ppl.regressors.network.quantiles import QuantileNetwork, pinball
 
 _LEVELS = 1001
 _HEAVY = 1.2  # a mean square of the scaled errors that Gaussian ones do not reach
+# A network learns the quantiles where the errors have this kurtosis, from at least so many examples.
+_LONG_TAILED, _LEAST_EXAMPLES = 5.0, 8000
 
 
 @dataclass(frozen=True, eq=False)
 class Predictions:
-    """A rule's guesses for the two parts of ``task``, which is cut to the size that calibration needs."""
+    """A rule's guesses for the two parts of ``task``, which is ``whole`` cut to a size that will do."""
 
     rule: Rule
+    whole: Task
     task: Task
     training: Guess
     held_out: Guess
 
     @classmethod
-    def of(cls, rule: Rule, task: Task) -> "Predictions":
-        task = task.limited(16_000)
+    def of(cls, rule: Rule, whole: Task) -> "Predictions":
+        task = whole.limited(16_000)
         held_guess = rule.predict(task.held_out.inputs)
         if not all(np.isfinite(part).all() for part in held_guess):
             raise FitError(
                 "The second stage gives NaN or infinite estimates on held-out simulations. The simulated "
                 "values span too many orders of magnitude: narrow the priors, or model the logs."
             )
-        return cls(rule, task, rule.predict(task.training.inputs), held_guess)
+        return cls(rule, whole, task, rule.predict(task.training.inputs), held_guess)
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,6 +50,8 @@ class Calibration:
         levels, quantiles: The distribution of the scaled held-out errors, for each parameter.
         spread: The root mean square of the errors over the guess's scale.
         log_spread: Where heavy tails make that vary, coefficients ``(basis, parameters)`` of a factor on it.
+        network: Takes the place of the two scales for parameters with long-tailed posteriors. Their
+            ``quantiles`` are those of its normal scores.
     """
 
     positions: PositionBasis
@@ -53,6 +60,7 @@ class Calibration:
     quantiles: np.ndarray
     spread: np.ndarray
     log_spread: np.ndarray | None = None
+    network: QuantileNetwork | None = None
 
     @classmethod
     def fit(cls, predictions: Predictions) -> "Calibration":
@@ -71,8 +79,39 @@ class Calibration:
         held_errors, log_spread = held.errors(held_guess), None
         if (heavy := held.mean(held_errors**2) > _HEAVY).any() and len(training) >= 2000:
             log_spread = heavy * _fit_log_spread(basis, training.weights, errors)
-            held_errors = held_errors / _factor(positions, log_spread, held_guess)
-        return cls(positions, sides, levels, quantiles, np.sqrt(held.mean(held_errors**2)), log_spread)
+            # One wild simulation, where the factor is small, must not widen every data set's sd.
+            limit = max(len(held) / 50, 36) ** 0.5
+            held_errors = (held_errors / _factor(positions, log_spread, held_guess)).clip(-limit, limit)
+        spread = np.sqrt(held.mean(held_errors**2))
+        calibration = cls(positions, sides, levels, quantiles, spread, log_spread)
+        is_long = training.mean(errors**4) > _LONG_TAILED * training.mean(errors**2) ** 2
+        if is_long.any() and len(predictions.whole.training) >= _LEAST_EXAMPLES:
+            with suppress(FitError):  # a network that diverges leaves the two scales
+                return calibration._with_network(predictions, np.flatnonzero(is_long))
+        return calibration
+
+    def _with_network(self, predictions: Predictions, columns: np.ndarray) -> "Calibration":
+        """With a network for those of the ``columns`` whose held-out quantile loss it lowers."""
+        held, guess = predictions.task.held_out, predictions.held_out
+        network = QuantileNetwork.fit(predictions.rule, predictions.whole.limited(100_000), columns)
+        quantiles = _distribution(network.scores(guess, held.targets), held)[1]
+
+        def using(kept: np.ndarray) -> "Calibration":
+            merged = self.quantiles.copy()
+            merged[:, columns[kept]] = quantiles[:, kept]
+            return replace(self, quantiles=merged, network=network.keeping(kept))
+
+        def risk(calibration: Calibration) -> np.ndarray:
+            truth, total = network.reduced(guess, held.targets), np.zeros(len(columns))
+            for score in np.array([0.5, 1.0, 2.0]):
+                low, high = (
+                    network.reduced(guess, end) for end in calibration.limits(guess, 2 * ndtr(score) - 1)
+                )
+                total += held.mean(pinball(truth - low, -score) + pinball(truth - high, score))
+            return total
+
+        is_better = risk(using(np.ones(len(columns), bool))) < risk(self)
+        return using(is_better) if is_better.any() else self
 
     def sd(self, guess: Guess) -> np.ndarray:
         factor = 1.0 if self.log_spread is None else _factor(self.positions, self.log_spread, guess)
@@ -86,8 +125,11 @@ class Calibration:
 
     def limits(self, guess: Guess, prob: float) -> tuple[np.ndarray, np.ndarray]:
         below, above = _side_scales(self.positions, self.sides, guess)
-        ends = (self._quantile(level) for level in ((1 - prob) / 2, (1 + prob) / 2))
+        ends = [self._quantile(level) for level in ((1 - prob) / 2, (1 + prob) / 2)]
         low, high = (guess.centre + end * np.where(end < 0, below, above) for end in ends)
+        if network := self.network:
+            for limit, end in zip((low, high), ends, strict=True):
+                limit[:, network.columns] = network.quantiles(guess, end[network.columns])
         return low, high
 
 
