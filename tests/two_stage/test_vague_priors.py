@@ -4,7 +4,7 @@ import numpy as np
 import numpyro.distributions as dist
 import pytest
 from numpyro import sample
-from scipy import special, stats
+from scipy import optimize, special, stats
 
 import ts_ppl as ts
 
@@ -42,6 +42,74 @@ def test_a_bugs_prior_serves_ordinary_counts_and_zeros_though_a_placeholder_is_b
     assert zeros.interval(0.9)["rate"][1] < 1e-15
     estimator.save(tmp_path / "file")
     np.testing.assert_equal(ts.load(tmp_path / "file").estimate_many(y).sd, estimator.estimate_many(y).sd)
+
+
+@pytest.mark.parametrize(
+    ("prior", "log_prior"),
+    [
+        (dist.Gamma(0.01, 0.01), lambda rate: 0.01 * (np.log(rate) - rate)),
+        (dist.LogNormal(0, 10), lambda rate: -(np.log(rate) ** 2) / 200),
+    ],
+    ids=["gamma", "lognormal"],
+)
+def test_counts_near_four_under_other_vague_priors(prior, log_prior):
+    y, rate = np.random.default_rng(0).poisson(4, (50, 100)), np.geomspace(2, 8, 500)
+    result = ts.train(iid(dist.Poisson, rate=prior).bind(y[0])).estimate_many(y)
+    log_density = y.sum(1)[:, None] * np.log(rate) - 100 * rate + log_prior(rate)
+    assert_near(result, "rate", *moments(rate, log_density), 0.15)
+
+
+def test_data_that_conflict_with_a_tight_prior():
+    y = np.random.default_rng(0).exponential(1 / 3, (30, 1000))  # ten prior sds out
+    problem = iid(dist.Exponential, rate=dist.Gamma(25, 25)).bind(y[0])
+    estimator, exact = ts.train(problem), stats.gamma(1025, scale=1 / (25 + y.sum(1)))
+    assert_near(estimator.estimate_many(y), "rate", exact.mean(), exact.std())
+    assert_near(estimator.refine(problem), "rate", exact.mean()[0], exact.std()[0], 0.4)
+
+
+def test_data_far_along_the_tails_of_cauchy_priors():
+    y = np.random.default_rng(0).normal(14_000, 13_000, (30, 1000))
+    result = ts.train(
+        iid(dist.Normal, mu=dist.Cauchy(0, 2.5), s=dist.HalfCauchy(25)).bind(y[0])
+    ).estimate_many(y)
+    mu, s = np.meshgrid(np.linspace(10_000, 18_000, 150), np.linspace(11_000, 15_000, 150))
+    squares = y.var(1)[:, None, None] + (y.mean(1)[:, None, None] - mu) ** 2
+    log_density = -1002 * np.log(s) - 500 * squares / s**2 - 2 * np.log(mu)
+    assert_near(result, "mu", *moments(mu, log_density))
+    assert_near(result, "s", *moments(s, log_density))
+
+
+def test_intervals_follow_a_posterior_that_keeps_the_priors_heavy_tail():
+    y, df = np.random.default_rng(0).standard_t(5, (30, 20)), np.geomspace(0.1, 1e6, 1000)
+    estimator = ts.train(iid(dist.StudentT, df=dist.HalfCauchy(10)).bind(y[0]))
+    log_density = stats.t.logpdf(y[..., None], df).sum(1) + np.log(df) - np.log1p(df**2 / 100)
+    reached = special.softmax(log_density, axis=1).cumsum(1)
+    for prob in (0.5, 0.9):
+        ends = estimator.estimate_many(y).interval(prob)["df"]
+        for end, level in zip(ends, ((1 - prob) / 2, (1 + prob) / 2), strict=True):
+            scores = special.ndtri(reached[np.arange(30), df.searchsorted(end)])
+            assert np.sqrt(np.mean((scores - special.ndtri(level)) ** 2)) < 0.3
+
+
+def test_ordered_cutpoints_are_as_precise_as_by_maximum_likelihood():
+    rng, truth = np.random.default_rng(0), np.array([1.0, -1.0, 0.5])
+    x = rng.normal(size=240)
+    y = truth[1:].searchsorted(truth[0] * x + rng.logistic(size=(60, 240)))
+
+    def model(y):
+        prior = dist.TransformedDistribution(
+            dist.Normal(0, 3).expand([2]), dist.transforms.OrderedTransform()
+        )
+        sample("y", dist.OrderedLogistic(sample("slope", dist.Normal()) * x, sample("cuts", prior)), obs=y)
+
+    def deviance(point, y):
+        cuts = np.r_[-np.inf, point[1:], np.inf]
+        return -np.log(np.diff(special.expit(cuts[[y, y + 1]] - point[0] * x), axis=0)).sum()
+
+    point = ts.train(ts.simulator(model).bind(y[0])).estimate_many(y).point
+    efficient = np.array([optimize.minimize(deviance, truth, row, method="Nelder-Mead").x for row in y])
+    errors = np.column_stack([point["slope"], point["cuts"]]) - truth
+    np.testing.assert_array_less(np.square(errors).mean(0), 1.2 * np.square(efficient - truth).mean(0))
 
 
 def test_two_vague_priors_with_overflow_and_data_on_a_scale_of_their_own():

@@ -18,12 +18,14 @@ from ts_ppl.model.generative import bound_data
 from ts_ppl.regressors.automatic import fit_automatically
 from ts_ppl.regressors.base import Examples, Guess, Inputs, Rule, Task
 from ts_ppl.regressors.linear.correction import corrected
+from ts_ppl.regressors.links import Link
 from ts_ppl.regressors.network.steps import NetworkStep
 from ts_ppl.regressors.pilot import fit_pilot
 from ts_ppl.summaries.block import SIZE
 from ts_ppl.two_stage.examples import Collector, hold_out
-from ts_ppl.two_stage.local_fit import LocalFit, Tally, is_inside
+from ts_ppl.two_stage.local_fit import WIDEST, LocalFit, Tally, is_inside
 from ts_ppl.two_stage.stages import SecondStageFit, TrainedStages, calibrate
+from ts_ppl.two_stage.tilt import untilted
 from ts_ppl.two_stage.windows import FINAL_WIDTH, Steering, Window, fit_locator, steerable
 
 # For the log of a positive parameter, and for a real one that acts as a log: the range of the middle 96% of
@@ -32,7 +34,9 @@ _VAGUE_LOG, _ORDINARY_LOG, _VAGUE_REAL, _ORDINARY_REAL = 16.0, 3.5, 30.0, 2.5
 _SEARCH, _LINEAR, _NETWORK = 4096, 24_576, 81_920  # simulations
 _WIDE_LOG = 4.0  # the range of the middle 68%
 _MOST_STEERED = 64  # parameters; a round of the search is too small for more
-_LEAST_GAIN, _PLENTY = 0.04, 0.02
+_LEAST_GAIN = 0.04
+# Shares of simulations: enough near the data; too few beyond them; too many that are called atypical.
+_PLENTY, _EDGE, _MOST_FLAGGED = 0.02, 0.005, 0.04
 
 
 def with_local_fits(
@@ -119,16 +123,23 @@ def _bound_summaries(stages: TrainedStages, collector: Collector) -> Inputs | No
 
 
 def _is_coarse(stages: TrainedStages, task: Task, observed: Inputs, slow: bool) -> bool:
-    """Do these data fail the fit's checks, or did a network see only few simulations near them?
+    """Do these data fail the fit's checks, or did it see only few simulations near them?
 
-    The second is too little reason to call a slow simulator thousands of times.
+    The second is too little reason to call a slow simulator thousands of times. A linear rule needs none
+    nearby, short of the edge of all that it saw.
     """
     verdict = stages.judge(observed)
     if verdict.excess[0] > 1:
         return True
+    if slow:
+        return False
+    centres = stages.rule.predict(task.held_out.inputs).centre
+    below, above = ((side * centres <= side * verdict.guess.centre).mean(0) for side in (1, -1))
+    if np.minimum(below, above).min() < _EDGE / centres.shape[1]:
+        return True
     offsets = (task.held_out.targets - verdict.guess.centre) / (FINAL_WIDTH * verdict.guess.scale)
     is_network = any(isinstance(step, NetworkStep) and not step.point_only for step in stages.rule.steps)
-    return is_network and not slow and np.exp(-0.5 * np.square(offsets).sum(1)).mean() < _PLENTY
+    return is_network and np.exp(-0.5 * np.square(offsets).sum(1)).mean() < _PLENTY
 
 
 def _task(task: Task, examples: Examples) -> Task:
@@ -137,16 +148,20 @@ def _task(task: Task, examples: Examples) -> Task:
 
 
 def _gains(rule: Rule, stages: TrainedStages, held_out: Examples) -> bool:
-    """Does ``rule`` predict some parameter clearly better than ``stages`` do, and all no worse on average?"""
+    """Does ``rule`` predict some parameter clearly better than ``stages`` do, and all no worse on average?
+
+    To do as well is enough where ``stages`` vouch for too few of the data sets.
+    """
 
     def deviance(guess: Guess) -> np.ndarray:
         errors = np.abs(held_out.targets - guess.centre) / guess.scale
         return np.nan_to_num(np.log(guess.scale) + 5.5 * np.log1p(errors.clip(max=1e9) ** 2 / 8), nan=1e3)
 
-    gains = (deviance(stages.judge(held_out.inputs).guess) - deviance(rule.predict(held_out.inputs))).clip(
-        -3, 3
-    )
+    verdict = stages.judge(held_out.inputs)
+    gains = (deviance(verdict.guess) - deviance(rule.predict(held_out.inputs))).clip(-3, 3)
     mean, error = held_out.mean(gains), gains.std(0) / len(gains) ** 0.5
+    if (verdict.excess > 1).mean() > _MOST_FLAGGED + 2 * stages.typicality.false_alarm:
+        return bool(mean.mean() > -_LEAST_GAIN)
     return bool(mean.mean() > 0 and (mean > _LEAST_GAIN + 2 * error).any())
 
 
@@ -158,15 +173,21 @@ def _with_fit(
     first, most = min(_LINEAR, budget // 2), min(_NETWORK, budget // 2)
     collector = steering.collector(window, most)
     examples, free = steering.examples(collector, first)
-    located = replace(examples, targets=window.standardise(free)).take(slice(3 * _SEARCH))
+    standard = window.standardise(free)
+    # Draws in a tilted window fill only a part of it, and the rest is better left to the wider fits.
+    middle, unit = (0.0, 1.0) if window.tilt is None else (standard.mean(0), standard.std(0).clip(max=1))
+    located = replace(examples, targets=(standard - middle) / unit).take(slice(3 * _SEARCH))
     locator = fit_locator(located, task.seed)[0]
 
     def served(examples: Examples, free: np.ndarray) -> Task:
         location = locator.predict(examples.inputs)
+        examples = untilted(examples, window.log_tilt(free), Link(task.low, task.high), task.seed)
         # Dividing by the window restores the prior. Its height at the estimate depends on the data alone, and
         # keeps the weights near one.
-        log_weights = -0.5 * np.square(location.centre).sum(1) - window.log_height(free)
-        weighted = replace(examples, weights=np.exp(log_weights.clip(-3, 2))).take(is_inside(location))
+        log_weights = -0.5 * np.square(middle + unit * location.centre).sum(1) - window.log_height(free)
+        weighted = replace(examples, weights=np.exp(log_weights.clip(-3, 2))).take(
+            is_inside(location, WIDEST / unit)
+        )
         if len(weighted) < 200:
             raise FitError("Too few data sets fall inside the window.")
         tasks.append(_task(task, replace(weighted, weights=weighted.weights / weighted.weights.mean())))
@@ -181,5 +202,5 @@ def _with_fit(
     fit = SecondStageFit(rule, tasks[-1], stages.support)
     local = calibrate(fit, collector, stages.reader, stages.typicality.false_alarm)
     kept.append(tasks[-1])
-    added = LocalFit(where, locator, rule, local.calibration, local.typicality)
+    added = LocalFit(where, locator, rule, local.calibration, local.typicality, WIDEST / unit)
     return replace(stages, local_fits=(*stages.local_fits, added))

@@ -9,26 +9,33 @@ from ts_ppl.regressors.base import Examples, Guess, Inputs, Rule
 from ts_ppl.two_stage.calibration import Calibration
 from ts_ppl.two_stage.typicality import Typicality
 
-_WIDEST = 0.45  # of a posterior that the window leaves nearly whole, in the window's standard deviations
+WIDEST = 0.45  # of a posterior that the window leaves nearly whole, in the window's standard deviations
 _LEAST_RECURRENCES, _MOST_TALLIES = 1000, 32
 _LEVELS = (1 - np.cos(np.linspace(0, np.pi, 201))) / 2
 
 
-def is_inside(location: Guess) -> np.ndarray:
+def is_inside(location: Guess, widest: np.ndarray | float) -> np.ndarray:
     """Which data sets have their posterior well inside a window, from estimates in its standard units?"""
     is_central = np.square(location.centre).sum(1) < chdtri(location.centre.shape[1], 0.005)
-    return is_central & (location.scale < _WIDEST).all(1)
+    return is_central & (location.scale < widest).all(1)
 
 
 @dataclass(frozen=True, eq=False)
 class LocalFit:
-    """``locator`` estimates the parameters in the standard units of the window that the draws came from."""
+    """``locator`` estimates the parameters in the standard units of the window that the draws came from.
+
+    The fit serves the data sets that it places there with scales below ``widest``.
+    """
 
     description: str
     locator: Rule
     rule: Rule
     calibration: Calibration
     typicality: Typicality
+    widest: np.ndarray | float = WIDEST
+
+    def covers(self, inputs: Inputs) -> np.ndarray:
+        return is_inside(self.locator.predict(inputs), self.widest)
 
 
 @dataclass(frozen=True, eq=False)

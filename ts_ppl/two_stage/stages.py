@@ -24,7 +24,7 @@ from ts_ppl.two_stage.data_sets import DataSets
 from ts_ppl.two_stage.examples import Collector
 from ts_ppl.two_stage.first_stage import FirstStage
 from ts_ppl.two_stage.joint_fit import JointFit
-from ts_ppl.two_stage.local_fit import LocalFit, Tally, is_inside
+from ts_ppl.two_stage.local_fit import LocalFit, Tally
 from ts_ppl.two_stage.reader import Reader
 from ts_ppl.two_stage.support import Support
 from ts_ppl.two_stage.typicality import Typicality, poor_bands
@@ -144,7 +144,7 @@ class TrainedStages:
         if self.local_fits or self.tallies:  # the centre and the point may be one array
             verdict = verdict._replace(guess=Guess(*map(np.copy, verdict.guess)))
         for number, local in enumerate(self.local_fits, 1):
-            if not len(rows := np.flatnonzero(is_inside(local.locator.predict(inputs)))):
+            if not len(rows := np.flatnonzero(local.covers(inputs))):
                 continue
             guess, excess, reasons = answer(local, inputs.take(rows))
             # Data that are far from all that a local fit has seen may have been placed there by mistake.

@@ -1,7 +1,8 @@
 """Simulation from the prior times a Gaussian window, and the search for the window around one data set.
 
 A window that is several posterior standard deviations wide leaves the posterior all but unchanged, while the
-regression has only a small region to learn.
+regression has only a small region to learn. On a steep flank of the prior, the draws would slide out of such
+a window, so there it is tilted against the prior's slope.
 """
 
 from dataclasses import dataclass, replace
@@ -23,20 +24,27 @@ from ts_ppl.regressors.pilot import fit_pilot
 from ts_ppl.two_stage.examples import Collector, hold_out
 from ts_ppl.two_stage.first_stage import FirstStage
 from ts_ppl.two_stage.sources import Source
+from ts_ppl.two_stage.tilt import MOST_SHIFT
 
 # A window's width in posterior standard deviations: while searching, and for the final fit.
 SEARCH_WIDTH, FINAL_WIDTH = 3.0, 6.0
 _MOST_ROUNDS, _BATCH, _MOST_POOLED = 10, 4096, 2**19
 _LOG_RANGE = 700.0  # of double precision
 _LEAST_DRAWS = 512  # a source may be asked for its sample
+# How far the draws may lie from a window's centre, in their own standard deviations, before it is tilted.
+_MOST_SLIDE = 1.5
 
 
 @dataclass(frozen=True, eq=False)
 class Window:
-    """A Gaussian in unconstrained space. ``root`` has a row for each direction that it confines."""
+    """A Gaussian in unconstrained space. ``root`` has a row for each direction that it confines.
+
+    Draws in the window are also weighted by ``exp(log_tilt)``, whose gradient is ``tilt``.
+    """
 
     centre: np.ndarray
     root: np.ndarray
+    tilt: np.ndarray | None = None
 
     @classmethod
     def around(cls, centre: np.ndarray, offsets: np.ndarray) -> "Window":
@@ -53,6 +61,9 @@ class Window:
 
     def log_height(self, points: np.ndarray) -> np.ndarray:
         return -0.5 * np.square(self.standardise(points)).sum(1)
+
+    def log_tilt(self, points: np.ndarray) -> np.ndarray:
+        return np.zeros(len(points)) if self.tilt is None else (points - self.centre) @ self.tilt
 
     def log_density(self, points: np.ndarray) -> np.ndarray:
         constant = np.linalg.slogdet(self.root)[1] - len(self.root) / 2 * np.log(2 * np.pi)
@@ -123,14 +134,16 @@ class Steering:
         pool = np.vstack([self.prior[np.isfinite(self.prior).all(1)], *drawn])
         values, log_prior = self._from_free(pool)
         mixed = [log_prior + np.log(len(self.prior)), *(p.log_density(pool) + np.log(n) for p, n in parts)]
-        log_weights = log_prior + window.log_height(pool) - logsumexp(mixed, axis=0)
+        log_weights = log_prior + window.log_height(pool) + window.log_tilt(pool) - logsumexp(mixed, axis=0)
         return pool, values, np.nan_to_num(log_weights, nan=-1e300, posinf=-1e300, neginf=-1e300)
 
-    def _draw(self, window: Window, count: int) -> dict[str, np.ndarray]:
-        """By adaptive importance resampling, from the window times a Gaussian that is like the prior."""
+    def _proposal(self, window: Window) -> Window:
+        """A Gaussian like the prior times the window, by adaptive importance sampling."""
         finite = np.nan_to_num(self.prior, posinf=_LOG_RANGE, neginf=-_LOG_RANGE)
         finite = finite.clip(*np.quantile(finite, [0.005, 0.995], axis=0))
         proposal = window.times(Window.around(finite.mean(0), finite - finite.mean(0)))
+        if window.tilt is not None:
+            proposal = replace(proposal, centre=window.centre)
         for _ in range(6):
             pool, _, log_weights = self._weighted(window, proposal, 2 * _BATCH)
             if 1 / np.square(weights := softmax(log_weights)).sum() > _BATCH:
@@ -139,6 +152,30 @@ class Steering:
                 weights = softmax(log_weights := log_weights * 0.7)
             mean = weights @ pool
             proposal = Window.around(mean, (pool - mean) * np.sqrt(len(pool) * weights)[:, None])
+        return proposal
+
+    def _slides(self, window: Window) -> bool:
+        distance = np.square(self._proposal(window).standardise(window.centre)).sum()
+        return bool(distance > _MOST_SLIDE**2 + len(window.root) / 4)
+
+    def _aimed(self, window: Window, narrowings: int) -> Window:
+        """``window``, or if the draws would slide off its centre, tilted so that the prior is level there.
+
+        The peak of a heavy-tailed prior can still attract them from afar. A narrower window shuts it out.
+        """
+        if not self._slides(window):
+            return window
+        steps = 1e-3 * np.eye(len(window.root))
+        ahead, behind = np.split(self._from_free(window.points(np.vstack([steps, -steps])))[1], 2)
+        if not np.isfinite(tilt := (behind - ahead) / 2e-3 @ window.root).all():
+            return window
+        tilted = replace(window, tilt=tilt)
+        trials = (tilted.widened(0.7**k) for k in range(narrowings + 1))
+        return next((trial for trial in trials if not self._slides(trial)), tilted)
+
+    def _draw(self, window: Window, count: int) -> dict[str, np.ndarray]:
+        """By importance resampling."""
+        proposal = self._proposal(window)
         _, values, log_weights = self._weighted(window, proposal, 3 * count)
         # A Gaussian proposal wastes most of its draws on a window with several modes or a curved ridge.
         if (lack := count * np.square(softmax(log_weights)).sum()) > 1 and count < _MOST_POOLED // 4:
@@ -170,14 +207,20 @@ class Steering:
         """The window around the ``observed`` summaries, and the last round of ``count`` simulations."""
         for _ in range(_MOST_ROUNDS):
             examples, free = self.examples(self.collector(window, count), count)
-            earlier, window = window, self._next_window(replace(examples, targets=free), observed)
+            earlier = window
+            window = self._next_window(replace(examples, targets=free), observed, earlier)
+            window = self._aimed(window, narrowings=6)
             if earlier is not None and window.has_settled_in(earlier):
                 break
         assert window is not None
-        return window.widened(FINAL_WIDTH / SEARCH_WIDTH), examples
+        final = replace(window.widened(FINAL_WIDTH / SEARCH_WIDTH), tilt=None)
+        return self._aimed(final, narrowings=2), examples
 
-    def _next_window(self, examples: Examples, observed: Inputs) -> Window:
-        """Around a linear estimate for the ``observed`` data. The examples' targets are unconstrained."""
+    def _next_window(self, examples: Examples, observed: Inputs, earlier: Window | None) -> Window:
+        """Around a linear estimate for the ``observed`` data.
+
+        The examples were drawn in the ``earlier`` window, and their targets are unconstrained.
+        """
         tame = examples.targets.clip(*np.quantile(examples.targets, [0.001, 0.999], axis=0))
         drawn = Window.around(tame.mean(0), tame - tame.mean(0))
         # In these coordinates, a combination that the data fix sharply is not lost among vague ones.
@@ -185,11 +228,14 @@ class Steering:
         rule, held_out = fit_locator(examples, self.source.plan.seed)
         guess, held_guess = rule.predict(observed), rule.predict(held_out.inputs)
         errors = held_out.errors(held_guess).clip(-6, 6) * guess.scale
+        centre, offsets = drawn.points(guess.centre)[0], drawn.points(errors) - drawn.centre
+        if earlier is not None and earlier.tilt is not None:
+            log_tilts = offsets @ earlier.tilt
+            centre -= log_tilts @ offsets / len(offsets) / max(log_tilts.std() / MOST_SHIFT, 1)
         # An estimate outside the draws is an extrapolation, which may be off by a good part of its length.
         doubt = np.maximum(np.abs(guess.centre[0]) - 2.5, 0) / SEARCH_WIDTH
         errors += (
             self._rng.normal(size=errors.shape) * doubt * 0.5
             + self._rng.normal(size=errors.shape) * errors.std(0) * 0.03
         )
-        centre = drawn.points(guess.centre)[0]
         return Window.around(centre, SEARCH_WIDTH * (drawn.points(errors) - drawn.centre))
