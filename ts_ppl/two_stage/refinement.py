@@ -1,20 +1,24 @@
 """Rounds of simulation near one data set, and a second stage for that data set alone."""
 
+from dataclasses import replace
+
 import numpy as np
 
-from ts_ppl._core.errors import ModelError
+from ts_ppl._core.errors import FitError, ModelError
 from ts_ppl._core.labels import flatten
 from ts_ppl._core.limits import require_count, require_memory
 from ts_ppl._core.seeds import generator
 from ts_ppl.model.resizing import sample_sizes
 from ts_ppl.regressors.automatic import fit_automatically
 from ts_ppl.regressors.base import Inputs, Task
+from ts_ppl.regressors.links import Link
 from ts_ppl.results.estimate import Estimate
 from ts_ppl.two_stage.examples import Collector, hold_out, require_summary
 from ts_ppl.two_stage.first_stage import FirstStage
 from ts_ppl.two_stage.sources import ModelSource
 from ts_ppl.two_stage.stages import SecondStageFit, TrainedStages, calibrate
 from ts_ppl.two_stage.support import Support
+from ts_ppl.two_stage.tilt import untilted
 from ts_ppl.two_stage.windows import SEARCH_WIDTH, Steering, Window, steerable
 
 
@@ -77,7 +81,12 @@ def refined_stages(
     steering = Steering(source, first_stage, names)
     window = steering.search(observed, _first_window(support, start, steering), min(count, 4096))[0]
     collector = steering.collector(window, count)
-    examples = steering.examples(collector, count)[0]
+    examples, free = steering.examples(collector, count)
+    try:
+        examples = untilted(examples, window.log_tilt(free), Link(support.low, support.high), plan.seed)
+    except FitError:  # then the draws fall short of the data, and the result says so
+        collector = steering.collector(replace(window, tilt=None), count)
+        examples = steering.examples(collector, count)[0]
     task = Task(*hold_out(examples), support.shapes, support.low, support.high, stages.loss, plan.seed)
     fit = SecondStageFit(fit_automatically(task, lambda: task, local=True), task, support)
     return calibrate(fit, collector, stages.reader, stages.typicality.false_alarm)

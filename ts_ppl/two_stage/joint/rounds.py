@@ -131,7 +131,7 @@ class Rounds:
             return None, self.collectors[-1]
         if not self.steered:  # the targets are all derived or discrete
             found = steering.search(self.observed, None, count // 20)[0] if count >= 20 * _LEAST else None
-            return None, steering.collector(found, count)
+            return None, steering.collector(found and replace(found, tilt=None), count)
         draws = belief.draw(2048, self.rng)
         # The faint tails that any network has would spread the simulations over the whole prior.
         levels = belief.density.log_density(belief.observed, draws[None])[0]
