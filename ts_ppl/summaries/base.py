@@ -33,6 +33,7 @@ class Context:
         sizes: The range of sample sizes, if they vary.
         is_smooth: Is a block known to hold i.i.d. draws of one continuous distribution?
         leads: For each series that reads its own argument, the number of first values that are given.
+        mean_curves: A block's means ``(draws, columns, rows)`` over the prior, where they are nonlinear.
     """
 
     blocks: Sequence[Block]
@@ -46,6 +47,7 @@ class Context:
     sizes: Sizes | None = None
     is_smooth: Callable[[Block], bool] = lambda block: False
     leads: Mapping[str, int] = field(default_factory=dict)
+    mean_curves: Callable[[Block], np.ndarray | None] = lambda block: None
 
     def probes(self) -> Data:
         """A few data sets, on which the user's code can be recognised by its values."""

@@ -34,6 +34,7 @@ from ts_ppl.simulation.sampler import Sampler, order_statistic_cost
 from ts_ppl.summaries.base import Context
 from ts_ppl.summaries.block import Block, Data, Ranks, Sizes
 from ts_ppl.two_stage.layout import data_masks, model_blocks, recorded_blocks
+from ts_ppl.two_stage.mean_curves import mean_curves
 from ts_ppl.two_stage.score import score_function
 
 _SAMPLE_VALUES, _SHUFFLED = 2**22, 2**16
@@ -157,6 +158,10 @@ class Source(ABC):
         """Is the block known to hold i.i.d. draws of one continuous distribution?"""
         return False
 
+    def mean_curves(self, block: Block) -> np.ndarray | None:
+        """The block's means over the prior, if a model gives them and they are nonlinear."""
+        return None
+
     def cost(self, site: str, statistics: int | None) -> int:
         """About how many random values one draw of a site takes, whole or as so many order statistics."""
         return int(np.prod(self.data_shapes[site]))
@@ -192,6 +197,7 @@ class Source(ABC):
             self.plan.sizes,
             self.is_smooth,
             leads(self.problem) if self.problem else {},
+            self.mean_curves,
         )
 
 
@@ -300,6 +306,9 @@ class ModelSource(Source):
         site = self.problem.sites[block.sites[0]]
         return len(block.sites) == 1 and self._costs[site.name] is not None and not site.has_atoms
 
+    def mean_curves(self, block: Block) -> np.ndarray | None:
+        return None if self.slow else mean_curves(self.problem, self.first, block)
+
 
 class RecordedSource(Source):
     """Given pairs. A model, if there is one, says what the data are like."""
@@ -343,6 +352,9 @@ class RecordedSource(Source):
 
     def is_smooth(self, block: Block) -> bool:
         return self._model is not None and self._model.is_smooth(block)
+
+    def mean_curves(self, block: Block) -> np.ndarray | None:
+        return None if self._model is None else self._model.mean_curves(block)
 
 
 def _require_proposal(proposal: Mapping[str, Any], problem: Problem) -> None:
