@@ -23,6 +23,7 @@ from ts_ppl.summaries.iid.frequencies import atoms
 from ts_ppl.summaries.iid.harmonics import Harmonics
 from ts_ppl.summaries.iid.mixture import MixtureQuantiles
 from ts_ppl.summaries.regression.bands import Bands
+from ts_ppl.summaries.regression.nearest_curves import NearestCurves
 from ts_ppl.summaries.regression.quadratic_forms import QuadraticForms
 from ts_ppl.summaries.series.autoregressive import memory
 from ts_ppl.summaries.series.dynamics import (
@@ -39,6 +40,7 @@ from ts_ppl.summaries.series.volatility import are_clustered, are_white, innovat
 
 _FEW_VALUES = 32
 _FEW_COLUMNS, _MOST_LAGS = 8, 13
+_LEAST_CURVE = 12
 _LONG_SERIES, _LONG_VECTOR = 100, 400
 Choice = list[tuple[TableSummary, Block]]
 
@@ -138,6 +140,9 @@ def _for_regression(block: Block, context: Context) -> Choice:
     # More curves than parameters mean a nonlinear model.
     if block.design.shape[1] > max(context.num_targets, block.rows / 2):
         chosen += [(Bands.of_curves(block.design), block)]
+    means = context.mean_curves(block) if block.rows >= _LEAST_CURVE else None
+    if means is not None and (nearest := NearestCurves.of(means, block)):
+        chosen += [(nearest, block)]
     return chosen
 
 
