@@ -23,12 +23,14 @@ class QuadraticForms(TableSummary):
         maps: ``(anchors, rows, rows)``: from the data to the coefficients, then to whitened residuals.
         log_determinants: For each anchor, that of the covariance of what the design leaves.
         count: The number of coefficients.
+        log_spectra: ``(anchors, k)``: the logs of some eigenvalues of each covariance, largest first.
     """
 
     effort = 2
     maps: np.ndarray
     log_determinants: np.ndarray
     count: int
+    log_spectra: np.ndarray | None = None
 
     @classmethod
     def of(cls, covariances: np.ndarray, design: np.ndarray | None) -> Self:
@@ -42,7 +44,9 @@ class QuadraticForms(TableSummary):
             rotated = rotation.T @ whiten
             maps.append(np.vstack([np.linalg.solve(triangle[:count], rotated[:count]), rotated[count:]]).T)
             log_determinants.append(2 * np.log(np.abs(np.r_[root.diagonal(), triangle.diagonal()])).sum())
-        return cls(np.array(maps), np.array(log_determinants), count)
+        spectra = np.linalg.eigvalsh(covariances)[:, -np.unique(np.geomspace(1, rows, 7).round().astype(int))]
+        log_spectra = np.log(np.maximum(spectra, 1e-12 * spectra[:, :1]))
+        return cls(np.array(maps), np.array(log_determinants), count, log_spectra)
 
     def reduce(self, table: np.ndarray, block: Block) -> np.ndarray:
         xp, parts = namespace(table), []
@@ -61,9 +65,16 @@ class QuadraticForms(TableSummary):
         best, mean = np.einsum("bk,bkj->bj", weights, fits), log_squares.mean(1, keepdims=True)
         # If the mean is known to be zero, the level is one more draw of the process.
         size = log_spread(best[:, :1] ** 2 + np.exp(best[:, -1:]) / block.rows**2)
-        return Encoding(np.hstack([best, size, mean, (log_squares - mean)[:, 1:]]), summary[:, :0])
+        core = [best, size, mean, (log_squares - mean)[:, 1:]]
+        if self.log_spectra is not None:
+            # Variances and ranges are nearly linear in the eigenvalues of the covariance that fits best.
+            spectrum = weights @ self.log_spectra
+            core += [spectrum + best[:, -1:]]
+        return Encoding(np.hstack(core), summary[:, :0])
 
     def names(self, block: Block) -> list[str]:
         fit = ["level", *(f"regression coefficient {k}" for k in range(1, self.count))]
         anchors = [f"fit of covariance {k}" for k in range(1, len(self.maps))]
-        return block.label([*fit, "whitened spread", "mean square", "typical spread", *anchors], 1)
+        count = 0 if self.log_spectra is None else self.log_spectra.shape[1]
+        spectrum = [f"fitted eigenvalue {k}" for k in range(count)]
+        return block.label([*fit, "whitened spread", "mean square", "typical spread", *anchors, *spectrum], 1)
