@@ -115,7 +115,8 @@ def covariances(parameters: Parameters, rows: int) -> np.ndarray | None:
     # Far from those already taken, by chance: under a vague prior most draws are one of a few extremes.
     kept: list[np.ndarray] = []
     gaps, rng = np.ones(len(roots)), np.random.default_rng(0)
-    while gaps.any() and len(kept) < np.clip(2**21 // rows**2, 4, 20):
+    most = max(np.clip(2**21 // rows**2, 4, 20), min(2**17 // rows**2, 64))  # short vectors afford more
+    while gaps.any() and len(kept) < most:
         root = roots[rng.choice(len(roots), p=gaps / gaps.sum())]
         kept.append(root @ root.T)
         distances = np.linalg.norm(roots - root, axis=(1, 2))
