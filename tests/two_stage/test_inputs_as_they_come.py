@@ -54,6 +54,17 @@ def test_a_file_holds_none_of_the_recorded_pairs(summary, tmp_path):
     assert ts.load(tmp_path / "file", summary=summary).quietly(y[0]).point == estimator.quietly(y[0]).point
 
 
+def test_no_radial_centre_is_a_recorded_pairs_summary():
+    rng = np.random.default_rng(0)
+    theta = rng.normal(size=200)
+    y = theta[:, None] + rng.standard_t(3, size=(200, 20))
+    regressor = ts.regressors.Linear(ts.features.Radial(100))
+    estimator = ts.train(ts.Simulations({"theta": theta}, {"y": y}), regressor=regressor)
+    (radial,), first_stage = estimator.rule.steps[0].features, estimator.first_stage
+    records = radial.scaler.squashed(first_stage.encode(first_stage.summarise({"y": y})).core)
+    assert np.abs(records[:, None] - radial.centres).max(-1).min() > 0.05
+
+
 def test_shrinkage_is_modest_where_most_of_the_prior_is_one_value():
     def model():
         effect = deterministic(

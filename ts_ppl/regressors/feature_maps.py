@@ -16,7 +16,7 @@ from ts_ppl._jax.frozen import FrozenFunction
 from ts_ppl.regressors.base import Inputs
 from ts_ppl.regressors.columns import Scaler, polynomials
 
-_MOST_TERMS, _PROBE_ROWS = 500, 8
+_MOST_TERMS, _PROBE_ROWS, _LEAST_MEMBERS = 500, 8, 5
 
 
 class FeatureMap(ABC):
@@ -137,10 +137,16 @@ class Radial(FeatureMap):
 
     def fitted(self, inputs: Inputs, rng: np.random.Generator) -> Self:
         scaler = Scaler.fit(inputs.core)
-        points = np.unique(scaler.squashed(inputs.core[:5000]).astype(float), axis=0)
+        points, copies = np.unique(
+            scaler.squashed(inputs.core[:5000]).astype(float), axis=0, return_counts=True
+        )
         count = min(self.count, len(points))
-        centres, _ = scipy.cluster.vq.kmeans2(points, count, iter=3, minit="points", rng=rng)
-        return replace(self, scaler=scaler, centres=centres)
+        centres, labels = scipy.cluster.vq.kmeans2(points, count, iter=3, minit="points", rng=rng)
+        # The centre of a small cluster would give away its members, which may be private records.
+        for i in np.flatnonzero(np.bincount(labels, copies, count) < _LEAST_MEMBERS):
+            nearest = np.square(points - centres[i]).sum(1).argsort()[:_LEAST_MEMBERS]
+            centres[i] = points[np.sort(nearest)].mean(0)
+        return replace(self, scaler=scaler, centres=np.unique(centres, axis=0))
 
     def __call__(self, inputs: Inputs) -> np.ndarray:
         assert self.scaler is not None
