@@ -55,6 +55,22 @@ def test_densities_are_numpyros_and_reach_their_limits(family, limit):
             np.testing.assert_allclose(both(concentration)[0], limit, rtol=1e-9)
 
 
+def test_a_beta_negative_binomial_reaches_both_of_its_limits():
+    with jax.enable_x64(True):
+        log_prob = jax.jit(lambda *values: precise(dist.BetaNegativeBinomial(*values)).log_prob(COUNTS))
+        for a, b, n in [(0.1, 0.2, 3), (4.0, 9.0, 2), (2000.0, 5000.0, 4)]:
+            np.testing.assert_allclose(
+                log_prob(a, b, float(n)), stats.betanbinom.logpmf(COUNTS, n, b, a), 1e-8
+            )
+        for values in [(1e17, 2e17, 3.0), (3.0, 2e17, 1e17)]:
+            np.testing.assert_allclose(log_prob(*values), stats.nbinom.logpmf(COUNTS, 3, 2 / 3), 1e-9)
+
+
+def test_shares_of_exactly_zero_or_one_are_named():
+    with pytest.raises(ts.DataError, match="exactly 0 or 1 at 'y'"):
+        ts.mle(one_parameter(dist.Exponential(), lambda t: dist.Beta(t, 2.0)).bind(np.array([0.0, 0.4, 1.0])))
+
+
 def test_a_vague_negative_binomial_matches_the_grid():
     y = np.random.default_rng(0).negative_binomial(3, 3 / 8, 200)
     mean, c = np.meshgrid(np.geomspace(3, 8, 80), np.geomspace(0.8, 8, 80))

@@ -60,6 +60,15 @@ def _beta_binomial(d: Any, value: Any) -> Any:
     return categories + gammaln(trials + 1) - _log_rising_ratio(a + b, trials)
 
 
+def _beta_negative_binomial(d: Any, value: Any) -> Any:
+    a, b, n, value = d.concentration1 * 1.0, d.concentration0 * 1.0, d.n * 1.0, value * 1.0
+    # It is symmetric in a and n, and either may be the one that grows.
+    small, large = jnp.where(a < n, a, n), jnp.where(a < n, n, a)
+    zero = _log_rising_ratio(b, small) - _log_rising_ratio(b + large, small) - small * jnp.log1p(large / b)
+    ratios = _log_rising_ratio(a, value) + _log_rising_ratio(n, value) - _log_rising_ratio(a + b + n, value)
+    return zero + ratios + xlogy(value, large / (a + b + n) * small) - gammaln(value + 1)
+
+
 def _dirichlet_multinomial(d: Any, value: Any) -> Any:
     total, trials = d.concentration.sum(-1) * 1.0, value.sum(-1) * 1.0
     categories = _category(d.concentration * 1.0, total[..., None], value * 1.0).sum(-1)
@@ -74,6 +83,7 @@ _LOG_PROBS: dict[Any, Callable[[Any, Any], Any]] = {
     dist.MultivariateStudentT.log_prob: _multivariate_student,
     dist.BetaBinomial.log_prob: _beta_binomial,
     dist.DirichletMultinomial.log_prob: _dirichlet_multinomial,
+    dist.BetaNegativeBinomial.log_prob: _beta_negative_binomial,
 }
 
 

@@ -9,6 +9,7 @@ from typing import Generic, Protocol, TypeVar
 
 import numpy as np
 import pandas as pd
+from numpyro.distributions import Beta, BetaProportion
 
 from ts_ppl._core.errors import DataError, ModelError, ReliabilityWarning
 from ts_ppl._core.limits import require_memory
@@ -111,9 +112,14 @@ def _require_equal_shapes(problem: Problem, first: Problem) -> None:
 
 def _impossible(problem: Problem) -> str:
     sites = ", ".join(repr(site.name) for site in problem.program.of_kind("data", "factor")[:5])
+    shares = [site.name for site in problem.program.of_kind("data") if site.family in (Beta, BetaProportion)]
     return (
         f"Site {sites}: the data have zero likelihood at every parameter value that was tried. Check that "
         "they lie in a range that the parameters can reach, and that no argument makes the density NaN."
+    ) + "".join(
+        f" A value of exactly 0 or 1 at {name!r} has no Beta density: use ts.distributions.Rounded if it "
+        "was rounded, or model the counts that it came from."
+        for name in shares[:1]
     )
 
 
