@@ -1,12 +1,12 @@
-"""Is "ok" kept as a promise by estimators from default training, on the generated cases?
+"""Is "ok" kept as a promise by estimators from default training, on the generated cases?"""
 
-``python benchmarks/trust_estimators.py [COUNT [SEED]]`` runs a random subset of the cases.
-"""
-
+import argparse
+import json
 import sys
 import time
 import warnings
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 from harness import print_table
@@ -63,23 +63,48 @@ def attempt(case):
     except (ts.ModelError, ts.FitError, ts.DataError) as refusal:
         row = {"met": False, "ok": 0.0, "ok yet off": 0, "refusal": str(refusal)[:80]}
     print(case, row, file=sys.stderr, flush=True)
-    return {"case": case, **row}
+    return {"case": str(case), "data": kind(case), **row}
 
 
-def estimators(quick, count=None, seed=REPORTED_SEED):
-    every = cases(seed)
-    order = np.random.default_rng(seed).permutation(len(every))[: 1 if quick else count]
-    rows = [attempt(every[i]) for i in order]
-    summary = {
+def kind(case):
+    """Data that the model and its prior would all but never give are not ordinary."""
+    if case.family == "cauchy" and len(case.y) > 7:
+        return "half with a second cluster"
+    return "in conflict with the prior" if case.style == "conflict" else "ordinary"
+
+
+def summary(name, rows):
+    return {
+        "data": name,
         "cases": len(rows),
         "within the targets": float(np.mean([row["met"] for row in rows])),
         "data sets ok": float(np.mean([row["ok"] for row in rows])),
         "ok, yet over one own sd off": sum(row["ok yet off"] for row in rows) / (DATA_SETS * len(rows)),
     }
-    print_table(f"Estimators on generated cases, seed {seed}", [summary])
+
+
+def estimators(quick, count=None, seed=REPORTED_SEED, log=None):
+    every = cases(seed)
+    order = np.random.default_rng(seed).permutation(len(every))[: 1 if quick else count]
+    lines = log.read_text().splitlines() if log and log.exists() else []
+    rows = [json.loads(line) for line in lines[: len(order)]]
+    for i in order[len(rows) :]:
+        rows.append(attempt(every[i]))
+        if log:
+            with log.open("a") as file:
+                print(json.dumps(rows[-1]), file=file)
+    groups = {
+        name: [row for row in rows if row["data"] == name] for name in sorted({r["data"] for r in rows})
+    }
+    table = [summary(*group) for group in (groups | {"all": rows}).items()]
+    print_table(f"Estimators on generated cases, seed {seed}", table)
     if faults := [row for row in rows if not row["met"] or row["ok yet off"]]:
         print_table("Cases that miss a target", faults)
 
 
 if __name__ == "__main__":
-    estimators(False, *map(int, sys.argv[1:]))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--count", type=int, help="run only so many cases, chosen at random")
+    parser.add_argument("--seed", type=int, default=REPORTED_SEED)
+    parser.add_argument("--log", type=Path, help="a file of finished cases, from which a later run resumes")
+    estimators(False, **vars(parser.parse_args()))
