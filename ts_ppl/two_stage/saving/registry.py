@@ -26,8 +26,8 @@ from ts_ppl.storage.tree import Registry
 from ts_ppl.summaries.base import Applied
 from ts_ppl.summaries.block import Block
 from ts_ppl.summaries.iid import censored, harmonics, mixture
-from ts_ppl.summaries.series import dynamics, given_start, variance_profile
 from ts_ppl.summaries.regression import bands, excess_zeros, nearest_curves, quadratic_forms
+from ts_ppl.summaries.series import dynamics, given_start, variance_profile
 from ts_ppl.two_stage.calibration import Calibration
 from ts_ppl.two_stage.design import Design
 from ts_ppl.two_stage.directions import Directions
