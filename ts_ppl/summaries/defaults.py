@@ -40,7 +40,7 @@ from ts_ppl.summaries.series.volatility import are_clustered, are_white, innovat
 
 _FEW_VALUES = 32
 _FEW_COLUMNS, _MOST_LAGS = 8, 13
-_LEAST_CURVE = 12
+_LEAST_CURVE, _OLD_ANCHORS = 12, 20
 _LONG_SERIES, _LONG_VECTOR = 100, 400
 Choice = list[tuple[TableSummary, Block]]
 
@@ -58,6 +58,15 @@ def default_parts(context: Context) -> list[Part]:
         else:
             chosen += _for_structured(block, context)
     return [summary.on(replace(block, covariance=None), context) for summary, block in chosen]
+
+
+def as_in_old_caches(context: Context) -> Context:
+    """The context in which the defaults are those of release 0.3.0: no mean curves, and fewer anchors."""
+    blocks = [
+        block if block.covariance is None else replace(block, covariance=block.covariance[:_OLD_ANCHORS])
+        for block in context.blocks
+    ]
+    return replace(context, blocks=blocks, mean_curves=lambda block: None)
 
 
 def _for_exchangeable(block: Block, context: Context) -> Choice:

@@ -24,6 +24,8 @@ from ts_ppl.regressors.minimax.search import Minimax
 from ts_ppl.regressors.network.steps import check_loss, freeze_loss
 from ts_ppl.simulation import Simulations
 from ts_ppl.simulation.runner import Runner
+from ts_ppl.summaries.base import Context
+from ts_ppl.summaries.defaults import as_in_old_caches
 from ts_ppl.two_stage.estimator import Estimator
 from ts_ppl.two_stage.examples import (
     MOST_STREAMED,
@@ -135,12 +137,7 @@ def train(
 
         # 2. Summarise.
         context = pairs.context()
-        first_stage = FirstStage.of(summary, context)
-        if len(angles := angle_columns(pairs.supports()[0], pairs.shapes)):
-            count = int(np.clip(2**23 // pairs.data_size, 256, 4096))
-            first_stage = first_stage.for_angles(angles, *context.examples(count))
-        if runner.cache:
-            require_summary(runner.cache, pairs, first_stage)
+        first_stage = _first_stage(summary, context, pairs)
         collector = Collector(pairs, first_stage, weight)
 
         # 3. Regress.
@@ -209,6 +206,23 @@ def _pairs(source: Any, simulations: Simulations | None, plan: SimulationPlan) -
     else:
         pairs = RecordedSource(simulations, plan, source)
     return SizedSource(pairs, plan.sizes) if plan.sizes else pairs
+
+
+def _first_stage(summary: Any, context: Context, pairs: Source) -> FirstStage:
+    """A cache that holds an earlier release's default summaries goes on with those."""
+    first_stage = FirstStage.of(summary, context)
+    if cache := pairs.plan.runner.cache:
+        try:
+            require_summary(cache, pairs, first_stage)
+        except DataError:
+            if summary is not None:
+                raise
+            first_stage = FirstStage.of(None, as_in_old_caches(context))
+            require_summary(cache, pairs, first_stage)
+    if len(angles := angle_columns(pairs.supports()[0], pairs.shapes)):
+        count = int(np.clip(2**23 // pairs.data_size, 256, 4096))
+        first_stage = first_stage.for_angles(angles, *context.examples(count))
+    return first_stage
 
 
 def _held_examples(collector: Collector, task: Task) -> tuple[Examples, Examples]:

@@ -148,7 +148,8 @@ def _trained(
             a[:, 0] for a in standardiser.innovations(guess, region, examples.targets[:, None])
         )
         lasso = np.full(
-            len(examples), min(np.count_nonzero(standardiser.gains), _LASSO) / max(len(task.training), 5000)
+            len(examples),
+            min(int(np.count_nonzero(standardiser.gains)), _LASSO) / max(len(task.training), 5000),
         )
         features = standardiser.features(examples.inputs)
         parts = features, standardiser.own(guess), *innovations, rate / 2 * region.discrete
