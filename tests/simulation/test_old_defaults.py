@@ -11,12 +11,12 @@ import pytest
 
 import ts_ppl as ts
 
-TIMES = np.linspace(0, 6, 14)
+TIMES = np.linspace(0, 6, 40)
 
 
 @ts.simulator
 def wave(y):
-    speed = numpyro.sample("speed", dist.Uniform(0.5, 3))
+    speed = numpyro.sample("speed", dist.Uniform(0.5, 8))
     numpyro.sample("y", dist.Normal(jnp.sin(speed * TIMES), 0.3), obs=y)
 
 
@@ -24,12 +24,12 @@ def wave(y):
 def process(y):
     length = numpyro.sample("length", dist.LogNormal(0, 0.5))
     covariance = jnp.exp(-jnp.abs(TIMES[:, None] - TIMES) / length)
-    numpyro.sample("y", dist.MultivariateNormal(np.zeros(14), covariance), obs=y)
+    numpyro.sample("y", dist.MultivariateNormal(np.zeros(40), covariance), obs=y)
 
 
 def train(model, cache):
     return ts.train(
-        model.bind(np.zeros(14)), regressor=ts.regressors.Linear(), num_simulations=50, cache=cache
+        model.bind(np.zeros(40)), regressor=ts.regressors.Linear(), num_simulations=50, cache=cache
     )
 
 

@@ -221,6 +221,16 @@ def train_recursion():
     return ts.train(autoregression.bind(y), regressor=Linear(), num_simulations=1000)
 
 
+def train_volatility():
+    @ts.simulator
+    def arch(y):
+        memory = numpyro.sample("memory", dist.Uniform(0.2, 0.6))
+        numpyro.sample("y", dist.Normal(0, (0.6 + memory * y[:-1] ** 2) ** 0.5), obs=y[1:])
+
+    y = np.random.default_rng(0).normal(size=400)
+    return ts.train(arch.bind(y), regressor=Linear(), num_simulations=1000)
+
+
 def new_data(name):
     """Six data sets by site, of which one is far from the simulations and one is invalid."""
     if name == "sizes":
@@ -231,8 +241,8 @@ def new_data(name):
         data = {"y": np.random.default_rng(1).vonmises(2.5, 5, (6, 30))}
     elif name == "joint":
         data = {"y": (np.random.default_rng(1).logistic(size=(6, 24)) < 2 * COVARIATE).astype(float)}
-    elif name == "recursion":
-        data = {"y": np.random.default_rng(1).normal(size=(6, 60))}
+    elif name in ("recursion", "volatility"):
+        data = {"y": np.random.default_rng(1).normal(size=(6, 60 if name == "recursion" else 400))}
     elif name == "vague":
         data = {"y": np.random.default_rng(1).poisson(4, (6, 30)).astype(float)}
     elif name in box_models.TRAINERS:
@@ -283,5 +293,6 @@ TRAINERS = {
     "vague": train_vague,
     "joint": train_joint,
     "recursion": train_recursion,
+    "volatility": train_volatility,
     **box_models.TRAINERS,
 }
