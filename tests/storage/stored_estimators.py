@@ -6,6 +6,7 @@ The kept files were saved with the models and the user's code below, so those mu
 from dataclasses import dataclass, replace
 
 import box_models
+import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro
@@ -223,12 +224,15 @@ def train_recursion():
 
 def train_volatility():
     @ts.simulator
-    def arch(y):
-        memory = numpyro.sample("memory", dist.Uniform(0.2, 0.6))
-        numpyro.sample("y", dist.Normal(0, (0.6 + memory * y[:-1] ** 2) ** 0.5), obs=y[1:])
+    def garch(y):
+        level = numpyro.sample("level", dist.LogNormal(-2, 1))
+        shock = numpyro.sample("shock", dist.Uniform(0, 0.4))
+        memory = numpyro.sample("share", dist.Uniform(0, 1)) * (1 - shock)
+        variance = jax.lax.scan(lambda h, last: (level + shock * last**2 + memory * h,) * 2, 1.0, y[:-1])[1]
+        numpyro.sample("y", dist.Normal(0, variance**0.5), obs=y[1:])
 
-    y = np.random.default_rng(0).normal(size=400)
-    return ts.train(arch.bind(y), regressor=Linear(), num_simulations=1000)
+    y = np.random.default_rng(0).normal(size=1000)
+    return ts.train(garch.bind(y), regressor=Linear(), num_simulations=1000)
 
 
 def new_data(name):
@@ -242,7 +246,7 @@ def new_data(name):
     elif name == "joint":
         data = {"y": (np.random.default_rng(1).logistic(size=(6, 24)) < 2 * COVARIATE).astype(float)}
     elif name in ("recursion", "volatility"):
-        data = {"y": np.random.default_rng(1).normal(size=(6, 60 if name == "recursion" else 400))}
+        data = {"y": np.random.default_rng(1).normal(size=(6, 60 if name == "recursion" else 1000))}
     elif name == "vague":
         data = {"y": np.random.default_rng(1).poisson(4, (6, 30)).astype(float)}
     elif name in box_models.TRAINERS:

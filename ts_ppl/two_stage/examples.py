@@ -277,7 +277,8 @@ def require_summary(cache: Cache, source: Source, first_stage: FirstStage) -> No
     def differs(record: Record) -> str | None:
         how = f"it holds {record.facts['description']}, and {first_stage.description} gives other values"
         data = {site: record.arrays.get(f"data {site}") for site in source.data_shapes}
-        if any(array is None for array in data.values()):
+        count = sum(name.startswith("summary ") for name in record.arrays)
+        if count != len(parts) or any(array is None for array in data.values()):
             return how
         for i, current in enumerate(values(data)):  # type: ignore[arg-type]
             stored = record.arrays[f"summary {i}"]

@@ -64,7 +64,12 @@ class SiteChart:
         columns = self.link(_columns(values, self.joint)).copy()
         for j, levels in self.levels.items():
             columns[:, j] = ((levels[1:] + levels[:-1]) / 2).searchsorted(columns[:, j])
-        return columns[:, self.varying]
+        columns = columns[:, self.varying]
+        return (
+            np.where(self.region.discrete, columns.round(), columns)
+            if self.region.discrete.any()
+            else columns
+        )
 
     def values(self, coordinates: np.ndarray) -> np.ndarray:
         columns = coordinates
