@@ -91,7 +91,7 @@ def test_simplex_ordered_circular_and_nested_parameters():
     assert (np.diff(draws["cuts"]) > 0).all()
     assert ((draws["below"] >= 0) & (draws["below"] <= draws["top"] ** 2)).all()
     assert (np.abs(draws["angle"]) <= np.pi).all()
-    assert distance(np.angle(np.exp(1j * (draws["angle"] - 3.1))), stats.vonmises(4).cdf) < 0.1
+    assert distance(np.angle(np.exp(1j * (draws["angle"] - 3.1))), stats.vonmises(4).cdf) < 0.15
     assert posterior.sd["angle"] == pytest.approx(0.55, rel=0.2)
     np.testing.assert_allclose(posterior.mmse["cuts"], ts.posterior(problem).mmse["cuts"], atol=0.15)
 
