@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
-import pytest
 
 import ts_ppl as ts
+from ts_ppl.two_stage.sources import ModelSource
 
 TIMES = np.linspace(0, 6, 40)
 
@@ -33,12 +33,21 @@ def train(model, cache):
     )
 
 
-@pytest.mark.parametrize("model", [wave, process], ids=["wave", "process"])
-def test_an_old_cache_is_used_whole(model, tmp_path):
-    folder = shutil.copytree(
-        Path(__file__).with_name("cache-defaults-0.3.0") / model.__name__, tmp_path / "old"
-    )
+def assert_used_whole(model, folder):
     before = {path.name: path.read_bytes() for path in folder.iterdir()}
     old, new = train(model, folder), train(model, None)
     assert {path.name: path.read_bytes() for path in folder.iterdir()} == before
     assert old.probes.inputs.raw.shape[1] < new.probes.inputs.raw.shape[1]
+
+
+def test_a_cache_with_fewer_anchors(tmp_path):
+    kept = Path(__file__).with_name("cache-defaults-0.3.0") / "process"
+    assert_used_whole(process, shutil.copytree(kept, tmp_path / "old"))
+
+
+def test_a_cache_without_the_nearest_curves(tmp_path, monkeypatch):
+    # It is made here, since the basis of a nonlinear curve depends on the build of LAPACK.
+    with monkeypatch.context() as patch:
+        patch.setattr(ModelSource, "mean_curves", lambda self, block: None)
+        train(wave, tmp_path)
+    assert_used_whole(wave, tmp_path)

@@ -7,7 +7,7 @@ them, ``take``, whose indices come from running the primitive on the entries' nu
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,6 +28,9 @@ _ENTRYWISE: dict[str, Callable[..., Any]] = {
     "logistic": special.expit, "erf": special.erf, "erfc": special.erfc, "erf_inv": special.erfinv,
     "lgamma": special.gammaln, "digamma": special.digamma, "igamma": special.gammainc,
     "rsqrt": lambda values: values**-0.5,
+    "polynomial": lambda values, *terms: reduce(lambda total, term: total * values + term, terms[::-1], 0),
+    **dict.fromkeys(("fma", "fmuladd"), lambda first, second, term: first * second + term),
+    "one_minus_square": lambda values: (1 - values) * (1 + values),
     "stop_gradient": np.copy,
     "clamp": lambda low, values, high: np.clip(values, low, high),
     "select_n": lambda which, *cases: np.choose(which.astype(int), cases),
