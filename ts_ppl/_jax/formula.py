@@ -98,6 +98,8 @@ def _computed(name: str, setting: Any, arrays: list[np.ndarray]) -> np.ndarray:
     if name == "take":
         flat = [array.reshape(len(array), -1) for array in _same_draws(arrays)]
         return (flat[0] if len(flat) == 1 else np.concatenate(flat, 1))[:, setting]
+    if name == "bits":
+        return np.ascontiguousarray(arrays[0]).view(_KINDS[setting])
     if name == "einsum":
         return np.einsum(arrays[0], [..., *setting[0]], arrays[1], [..., *setting[1]], [..., *setting[2]])
     if name in _ALONG_AXES:
@@ -166,6 +168,11 @@ class _Writer:
             return add(name, setting=(Formula.of(scan.body), layout), results=len(equation.outvars))
         if name in _ENTRYWISE or name == "convert_element_type":
             return add(name if name in _ENTRYWISE else "copy")
+        if (
+            name == "bitcast_convert_type"
+            and equation.invars[0].aval.dtype.itemsize == 8 == params["new_dtype"].itemsize
+        ):
+            return add("bits", setting=params["new_dtype"].kind)
         if name == "integer_pow":
             return add("pow", operands=[*operands, params["y"]])
         if name == "dot_general":
