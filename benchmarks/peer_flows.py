@@ -5,9 +5,8 @@ epochs in batches of 128, or 256 above 10,000 simulations. Each returns ``fit()`
 count)``, which gives an array (data sets, count, parameters).
 """
 
-import os
-
 import numpy as np
+from peers import bayesflow_fit
 
 
 def sbi_flow(data, theta, quick):
@@ -29,23 +28,8 @@ def sbi_flow(data, theta, quick):
 
 
 def bayesflow_flow(data, theta, quick):
-    os.environ["KERAS_BACKEND"] = "jax"
-    import bayesflow as bf
-    import keras
-
-    def fit():
-        keras.utils.set_random_seed(0)
-        workflow = bf.BasicWorkflow(
-            inference_network=bf.networks.CouplingFlow(),
-            inference_variables=["theta"],
-            inference_conditions=["x"],
-            standardize="all",
-        )
-        batch_size = 128 if len(data) <= 10_000 else 256
-        workflow.fit_offline(
-            {"theta": theta, "x": data}, epochs=2 if quick else 50, batch_size=batch_size, verbose=0
-        )
-        return workflow
+    batch_size = 128 if len(data) <= 10_000 else 256
+    fit = bayesflow_fit(lambda networks: networks.CouplingFlow(), data, theta, quick, batch_size)
 
     def draw(workflow, rows, count):
         return np.asarray(workflow.sample(conditions={"x": rows}, num_samples=count, batch_size=100)["theta"])

@@ -39,7 +39,8 @@ def _sbi(inputs, targets, quick):
     return fit, predict
 
 
-def _bayesflow(inputs, targets, quick):
+def bayesflow_fit(network, inputs, targets, quick, batch_size=128):
+    """A function that trains ``network(bayesflow.networks)``, and gives the workflow."""
     os.environ["KERAS_BACKEND"] = "jax"
     import bayesflow as bf
     import keras
@@ -47,15 +48,21 @@ def _bayesflow(inputs, targets, quick):
     def fit():
         keras.utils.set_random_seed(0)
         workflow = bf.BasicWorkflow(
-            inference_network=bf.networks.PointNetwork(points="mean"),
+            inference_network=network(bf.networks),
             inference_variables=["theta"],
             inference_conditions=["x"],
             standardize="all",
         )
         workflow.fit_offline(
-            {"theta": targets, "x": inputs}, epochs=2 if quick else 50, batch_size=128, verbose=0
+            {"theta": targets, "x": inputs}, epochs=2 if quick else 50, batch_size=batch_size, verbose=0
         )
         return workflow
+
+    return fit
+
+
+def _bayesflow(inputs, targets, quick):
+    fit = bayesflow_fit(lambda networks: networks.PointNetwork(points="mean"), inputs, targets, quick)
 
     def predict(workflow, rows):
         return np.asarray(workflow.estimate(conditions={"x": rows})["theta"]["mean"]).reshape(len(rows), -1)

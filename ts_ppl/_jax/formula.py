@@ -14,11 +14,11 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 from scipy import special
 
+from ts_ppl._jax.entries import moved_operands
 from ts_ppl._jax.jaxprs import CALLS, Scan, bodies, execute, interpret
 
 _AS_IN_NUMPY = """abs acos acosh add asin asinh atan atan2 atanh cbrt ceil copy cos cosh exp exp2 expm1
     floor log log1p log2 sign sin sinh sqrt square tan tanh"""
-_REARRANGING = "broadcast_in_dim concatenate pad reshape rev slice split squeeze stack tile transpose unstack"
 _ENTRYWISE: dict[str, Callable[..., Any]] = {
     **{name: getattr(np, name) for name in _AS_IN_NUMPY.split()},
     "sub": np.subtract, "mul": np.multiply, "div": np.divide, "neg": np.negative, "rem": np.fmod,
@@ -41,11 +41,6 @@ _ALONG_AXES: dict[str, Callable[..., Any]] = {
 }  # fmt: skip
 _ALONG_AXIS: dict[str, Callable[..., Any]] = {
     "argmax": np.argmax, "argmin": np.argmin, "cumsum": np.cumsum, "cumprod": np.cumprod, "sort": np.sort,
-}  # fmt: skip
-# The operands that are moved; the others are indices.
-_MOVES: dict[str, tuple[int, ...] | None] = {
-    **dict.fromkeys(_REARRANGING.split()),
-    "gather": (0,), "dynamic_slice": (0,), "dynamic_update_slice": (0, 1), "scatter": (0, 2),
 }  # fmt: skip
 _KINDS = {"b": bool, "i": np.int64, "u": np.int64, "f": np.float64}
 
@@ -160,7 +155,7 @@ class _Writer:
             return execute(equation, operands)
         if name in CALLS:
             return interpret(bodies(equation)[0], operands, self.rule)
-        if name in _MOVES:
+        if moved_operands(equation):
             return self._moved(equation, operands)
         add = partial(self._add, operands=operands, dtype=equation.outvars[0].aval.dtype)
         if name == "scan" and (scan := Scan.of(equation)).length:
@@ -185,7 +180,7 @@ class _Writer:
         raise InexpressibleError(name)
 
     def _moved(self, equation: JaxprEqn, operands: list[Any]) -> list[Any]:
-        moved = _MOVES[equation.primitive.name] or range(len(operands))
+        moved = moved_operands(equation)
         numbered, start = list(operands), 0
         for i in moved:
             shape = equation.invars[i].aval.shape

@@ -8,6 +8,7 @@ import numpy as np
 from ts_ppl._core.errors import DataError, ModelError
 from ts_ppl._core.labels import flatten, unflatten
 from ts_ppl.batching.batch import Batch
+from ts_ppl.inference.density import site_shapes
 from ts_ppl.inference.proposal import StudentMixture
 from ts_ppl.model.prior import from_free, to_free
 from ts_ppl.model.problem import Problem
@@ -104,11 +105,13 @@ def learned_densities(source: Problem | Batch, estimator: Estimator | None) -> d
         return {}
     program, charts = problem.program, require_joint(estimator).parameters.charts
     first = dict(list(charts.items())[: len(program.free_slices)])
-    if {name: chart.shape for name, chart in first.items()} != {
-        n: problem.sites[n].shape for n in program.free_slices
-    } or not sum(
-        int((~chart.region.discrete).sum()) for chart in first.values()
-    ) == program.num_free <= _MOST_COORDINATES:
+    shapes = {name: chart.shape for name, chart in first.items()}
+    size = sum(int((~chart.region.discrete).sum()) for chart in first.values())
+    if (
+        shapes != site_shapes(program, program.free_slices)
+        or size != program.num_free
+        or size > _MOST_COORDINATES
+    ):
         return {}
     try:
         sets = (read_many if isinstance(source, Batch) else read_one)(estimator.reader, source)

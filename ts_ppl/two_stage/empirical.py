@@ -91,8 +91,8 @@ def with_empirical_kind(
         return np.abs(gap.mean(0)) / (gap.std(0) + 1e-12) * count**0.5, top / null_top
 
     scores, strength = departures()
-    has_roles = curves is None and _rows_have_roles(table, flatten(draws, parameters)[finite])
     if scores.max() < 5.5 and strength < 1.3 and curves is None:
+        has_roles = _rows_have_roles(table, flatten(draws, parameters)[finite])
         return replace(block, kind="design", whole=True) if has_roles else block
     # Rows that differ in distribution may be unrelated features, which only the values themselves keep.
     block = replace(block, whole=bool(np.quantile(scores[-min(2000, 2 * block.columns * rows) :], 0.75) > 3))
